@@ -1,0 +1,25 @@
+"""The artifact store. The names in `__all__` are its public interface; submodules are not."""
+
+from runstow.store.api import Store
+from runstow.store.entry import Entry
+from runstow.store.errors import (
+    ConflictError,
+    DamageError,
+    ExpiredError,
+    InputError,
+    NoSpaceError,
+    NotFoundError,
+    RunstowError,
+)
+
+__all__ = [
+    "ConflictError",
+    "DamageError",
+    "Entry",
+    "ExpiredError",
+    "InputError",
+    "NoSpaceError",
+    "NotFoundError",
+    "RunstowError",
+    "Store",
+]

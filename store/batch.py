@@ -1,0 +1,165 @@
+"""New objects on their way in: staged without a lock, then made durable together."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Self
+
+from blake3 import blake3
+
+from runstow.store import disk, objects, pulse, trees
+from runstow.store.errors import ConflictError
+from runstow.store.root import Root
+from runstow.store.source import FileSource, digest_of
+from runstow.store.trees import Node
+
+# A tree must not appear before its members.
+_ORDER = ("blobs", "trees")
+
+
+class CollectedError(ConflictError):
+    """gc took an object that the batch counted on. Stage it again."""
+
+
+class Batch(ExitStack):
+    def __init__(self, root: Root, guard: Callable[[int], None] | None = None) -> None:
+        super().__init__()
+        self.root, self.guard = root, guard
+        self._scratch: tuple[str, int] | None = None
+        self._count = itertools.count()
+        self._staged: dict[str, dict[str, str]] = {area: {} for area in _ORDER}
+        self._present: dict[str, set[str]] = {area: set() for area in _ORDER}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def temp(self) -> str:
+        """A new path in this batch's scratch folder."""
+        return f"{self._open_scratch()[0]}/{next(self._count)}"
+
+    def _open_scratch(self) -> tuple[str, int]:
+        if self._scratch is None:
+            self._scratch = self.enter_context(self.root.scratch())
+        return self._scratch
+
+    def count_on(self, area: str, digest: str) -> None:
+        self._present[area].add(digest)
+
+    def stage(self, area: str, digest: str, temp: str) -> None:
+        self._staged[area][digest] = temp
+
+    def _has(self, kind: str, digest: str) -> bool:
+        area = objects.area_of(kind)
+        if digest in self._staged[area] or digest in self._present[area]:
+            return True
+        # What is there is hashed, not trusted: putting content again is how users heal it.
+        if objects.kind_of(self.root, digest) and objects.is_intact(self.root, kind, digest):
+            self.count_on(area, digest)
+            return True
+        return False
+
+    def finish(self, fd: int, size: int) -> None:
+        """Give a staged file the mode and the seal of an object."""
+        os.fchmod(fd, self.root.object_mode)
+        objects.seal(fd, size)
+
+    def add_bytes(self, data: bytes, kind: str = "file") -> str:
+        digest = trees.digest_of(data) if kind == "tree" else blake3(data).hexdigest()
+        if not self._has(kind, digest):
+            temp = self.temp()
+            with disk.new_file(temp, 0o600, self.guard, sync=False) as sink:
+                sink.write(data)
+                self.finish(sink.fd, len(data))
+            self.stage(objects.area_of(kind), digest, temp)
+        return digest
+
+    def add_tree(self, name: str, nodes: list[Node]) -> Node:
+        digest = self.add_bytes(trees.encode(nodes), "tree")
+        return Node(name, "tree", digest, sum(node.size for node in nodes))
+
+    def add_stream(self, blocks: Iterable[disk.Bytes], can_repeat: bool = False) -> Node:
+        """Hash and copy in one read. What can't be read twice is kept even if the store has it."""
+        temp, hasher = self.temp(), blake3()
+        with disk.new_file(temp, 0o600, self.guard, sync=False) as sink:
+
+            def hashed() -> Iterator[disk.Bytes]:
+                for block in blocks:
+                    hasher.update(block)
+                    yield block
+
+            sink.write_each(hashed())
+            self.finish(sink.fd, sink.size)
+        return self._keep(temp, Node("", "file", hasher.hexdigest(), sink.size), can_repeat)
+
+    def add_source(self, source: FileSource, size: int) -> Node:
+        """The first `size` bytes of an open file."""
+        if size <= disk.BLOCK_BYTES:
+            return Node("", "file", self.add_bytes(source.read(0, size)), size)
+        if size == source.size:
+            temp = self.temp()
+            with disk.new_file(temp, 0o600, sync=False) as sink:
+                if disk.clone(source.fd, sink.fd):
+                    self.finish(sink.fd, size)
+                    # The source is hashed, because the clone's pages are not in the cache.
+                    return self._keep(temp, Node("", "file", digest_of(source), size), True)
+            os.unlink(temp)
+        disk.require_space(self.root.path, size)
+        return self.add_stream(source.blocks(0, size), can_repeat=True)
+
+    def _keep(self, temp: str, node: Node, can_repeat: bool) -> Node:
+        if self._has("file", node.hash) and can_repeat:
+            os.unlink(temp)
+        else:
+            self._present["blobs"].discard(node.hash)
+            self.stage("blobs", node.hash, temp)
+        return node
+
+    def sync(self, paths: Iterable[str]) -> None:
+        disk.sync_many(paths, self._open_scratch()[1])
+
+    @contextmanager
+    def committed(self) -> Iterator[None]:
+        """Make all of it durable, and keep gc away while the caller names it in a log."""
+        root = self.root
+        self.sync(temp for staged in self._staged.values() for temp in staged.values())
+        with root.keeping():
+            folders = set()
+            for area, digests in self._present.items():
+                for digest in digests:
+                    if not objects.kind_of(root, digest):
+                        raise CollectedError(f"{digest[:12]} was collected meanwhile; try again")
+                    # Whoever stored it may have died between the rename and the sync.
+                    folders.add(f"{area}/{digest[:2]}")
+            for area, staged in self._staged.items():
+                for fan in {f"{area}/{digest[:2]}" for digest in staged}:
+                    if not os.path.isdir(root.at(fan)):
+                        root.make_dirs(root.at(area))
+                        disk.make_dir(root.at(fan), root.dir_mode)
+                    folders.add(fan)
+                for digest, temp in staged.items():
+                    disk.rename(temp, root.object_path(area, digest))
+                    pulse.beat()
+            folders |= {os.path.dirname(folder) for folder in folders}
+            self.sync(filter(os.path.isdir, map(root.at, sorted(folders))))
+            for area in _ORDER:
+                self._staged[area].clear()
+                self._present[area].clear()
+            yield
+
+    def commit(self) -> None:
+        with self.committed():
+            pass
+
+
+def adopt(root: Root, path: str, digest: str) -> None:
+    """Move the file at `path`, whose hash is known, into the store. It needs no space."""
+    target = root.object_path("blobs", digest)
+    disk.sync_path(path)
+    root.even_if_full(lambda: root.make_dirs(os.path.dirname(target)))
+    root.even_if_full(lambda: disk.rename(path, target))
+    root.sync_upwards(os.path.dirname(target))
+    with suppress(OSError):  # an unsealed blob is hashed and sealed by its next reader
+        os.chown(target, os.geteuid(), os.stat(root.path).st_gid if root.shared else -1)
+        os.chmod(target, root.object_mode)
+        objects.seal(target, os.stat(target).st_size)

@@ -1,0 +1,1 @@
+"""Tensor files, read without their libraries and without running any pickle."""

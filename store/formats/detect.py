@@ -1,0 +1,64 @@
+"""Which reader a file takes, and the one format check that all of runstow uses."""
+
+import os
+
+from runstow.store.errors import FormatError, UnsupportedError
+from runstow.store.formats import npy, npz, safetensors, torchzip
+from runstow.store.formats.tensor import Contents
+from runstow.store.formats.zips import Zip
+from runstow.store.source import Source, open_file
+
+TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+_TENSOR_SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".ckpt")
+
+
+def is_tensor_name(name: str) -> bool:
+    return name.endswith(_TENSOR_SUFFIXES) or (
+        name.endswith(".bin") and name.startswith(("pytorch_model", "adapter_model"))
+    )
+
+
+def read(source: Source) -> Contents | None:
+    """A file's tensors, going by its bytes; None if it is no tensor file. Reads headers only."""
+    start = source.read(0, min(9, source.size))
+    if start.startswith(npy.MAGIC):
+        return Contents("npy", [npy.as_tensor("array", npy.read_header(source))], {})
+    if start.startswith(b"PK"):
+        archive = Zip(source)
+        if torchzip.pickle_member(archive):
+            return torchzip.read(archive)
+        return npz.read(archive) if any(m.endswith(".npy") for m in archive.members) else None
+    return safetensors.read(source) if start[4:] == b"\0\0\0\0{" else None
+
+
+def check(path: str) -> Contents:
+    """Check a file as what its name says it is, CRCs included.
+
+    FormatError means damage. UnsupportedError means that no more can be said.
+    """
+    suffix = os.path.splitext(path)[1]
+    with open_file(path) as source:
+        if suffix == ".safetensors":
+            return safetensors.read(source)
+        if suffix == ".npy":
+            return Contents("npy", [npy.as_tensor("array", npy.read_header(source))], {})
+        start = source.read(0, min(8, source.size))
+        if suffix != ".npz" and start.strip(b"\0") and not b"PK\x03\x04".startswith(start[:4]):
+            # torch's format before 1.6 is a bare pickle, and others use these suffixes too.
+            raise UnsupportedError("it is not a torch zip")
+        archive = Zip(source)
+        archive.check_crcs()
+        if suffix == ".npz":
+            return npz.read(archive)
+        return torchzip.read(archive)
+
+
+def damage(path: str) -> str | None:
+    """What is wrong with a tensor file, if anything is known to be."""
+    try:
+        check(path)
+    except FormatError as error:
+        return str(error)
+    except UnsupportedError:
+        pass
+    return None

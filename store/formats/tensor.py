@@ -1,0 +1,48 @@
+"""One view of all tensor formats: named tensors with dtype, shape and byte range."""
+
+import math
+from typing import Any, NamedTuple
+
+MAX_TENSORS = 1_000_000
+MAX_DIMENSIONS = 64
+ITEM_BYTES = {
+    **dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"], 1),
+    **dict.fromkeys(["float8_e4m3fnuz", "float8_e5m2fnuz"], 1),
+    **dict.fromkeys(["int16", "uint16", "float16", "bfloat16"], 2),
+    **dict.fromkeys(["int32", "uint32", "float32"], 4),
+    **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 8),
+    "complex128": 16,
+}
+
+
+class Tensor(NamedTuple):
+    """`offset` and `size` span the elements. `strides`, in elements, is None for C order.
+
+    `dtype` is a key of ITEM_BYTES, or else what numpy calls it. A tensor in a compressed zip
+    member names that `member`, and its offset counts the member's uncompressed bytes.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    item_bytes: int
+    offset: int
+    size: int
+    strides: tuple[int, ...] | None = None
+    member: str | None = None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+class Contents(NamedTuple):
+    format: str
+    tensors: list[Tensor]
+    fields: dict[str, Any]
+
+
+def is_shape(shape: object) -> bool:
+    if not isinstance(shape, tuple | list) or len(shape) > MAX_DIMENSIONS:
+        return False
+    return all(type(length) is int and 0 <= length < 1 << 63 for length in shape)

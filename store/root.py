@@ -1,0 +1,221 @@
+"""The store's directory: creating it, its paths and permissions, and the lock that gc respects."""
+
+import json
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
+
+from blake3 import blake3
+
+from runstow.store import disk, locks, mounts
+from runstow.store.errors import FULL, DamageError, InputError, NoSpaceError, NotFoundError
+
+FORMAT = 1
+GRACE_SECONDS = 86_400
+_FOLDERS = ("blobs", "trees", "refs", "repairs", "views", "cache", "tmp", "locks")
+_RESERVE_BYTES = 256 << 10
+_T = TypeVar("_T")
+
+
+def default_path() -> str:
+    data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+    return os.environ.get("RUNSTOW_STORE") or os.path.join(data, "runstow")
+
+
+def path_key(path: str) -> str:
+    """A file name that stands for a path of any length."""
+    return blake3(os.fsencode(path)).hexdigest(16)
+
+
+class Root:
+    def __init__(self, path: str | None) -> None:
+        self._is_default = path is None and not os.environ.get("RUNSTOW_STORE")
+        self.path = os.path.realpath(os.path.expanduser(default_path() if path is None else path))
+        self.id = ""
+        self.shared = False
+        self._thread = threading.local()
+
+    @property
+    def dir_mode(self) -> int:
+        return 0o2770 if self.shared else 0o700
+
+    @property
+    def log_mode(self) -> int:
+        return 0o660 if self.shared else 0o600
+
+    @property
+    def object_mode(self) -> int:
+        return 0o440 if self.shared else 0o400
+
+    def at(self, relative: str) -> str:
+        return f"{self.path}/{relative}"
+
+    def object_path(self, area: str, digest: str) -> str:
+        return f"{self.path}/{area}/{digest[:2]}/{digest}"
+
+    def exists(self) -> bool:
+        return bool(self.id) or os.path.exists(self.at("store.json"))
+
+    def open(self) -> "Root":
+        if self.id:
+            return self
+        path = self.at("store.json")
+        try:
+            with open(path, "rb") as file:
+                header = json.loads(file.read(1 << 16))
+            number, features, identity = header["format"], list(header["features"]), header["id"]
+        except (FileNotFoundError, NotADirectoryError):
+            raise NotFoundError(
+                f"no store at {self.path}; `runstow put` creates one, and --store names another"
+            ) from None
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise DamageError(f"{path} is damaged; docs/format.md says what it holds") from None
+        if number != FORMAT or features:
+            needs = f"features {features}" if number == FORMAT else f"format {number}"
+            raise InputError(f"the store at {self.path} needs {needs}; upgrade runstow")
+        if not (isinstance(identity, str) and identity.isascii() and identity.isalnum()):
+            raise DamageError(f"{path} has no valid id")
+        self.id, self.shared = identity, bool(header.get("shared"))
+        return self
+
+    def create(self, shared: bool = False) -> "Root":
+        """Open the store, making it first if it isn't there."""
+        if self.exists():
+            return self.open()
+        self.shared = shared
+        disk.make_dirs(os.path.dirname(self.path))
+        disk.make_dir(self.path, self.dir_mode)
+        ours = {*_FOLDERS, "reserve", "lost+found"}
+        names = os.listdir(self.path)
+        if "store.json" in names:
+            return self.open()
+        if any(name not in ours and not name.startswith(disk.TEMP_PREFIX) for name in names):
+            raise InputError(f"{self.path} is not a store and not empty; name another directory")
+        if os.stat(self.path).st_uid == os.geteuid():
+            os.chmod(self.path, self.dir_mode)
+        for name in _FOLDERS:
+            disk.make_dir(self.at(name), self.dir_mode)
+        self.refill_reserve()
+        self.write_cache("names-complete", True)
+        header = {"format": FORMAT, "id": disk.random_id(), "features": [], "shared": shared}
+        temp = disk.temp_beside(self.at("store.json"))
+        with disk.new_file(temp) as sink:
+            os.fchmod(sink.fd, self.log_mode)
+            sink.write(json.dumps(header).encode() + b"\n")
+        try:
+            disk.rename_new(temp, self.at("store.json"))
+        except FileExistsError:
+            os.unlink(temp)
+        self.sync_upwards(self.path)
+        if self._is_default and (kind := mounts.mount_of(self.path).type) in ("tmpfs", "overlay"):
+            warnings.warn(
+                f"the store at {self.path} is on {kind} and won't outlive this machine or"
+                " container; set RUNSTOW_STORE to a lasting disk",
+                stacklevel=2,
+            )
+        return self.open()
+
+    def sync_upwards(self, folder: str) -> None:
+        """Sync `folder` and its parents: whoever made them may have died before doing so."""
+        while folder.startswith(self.path):
+            disk.sync_path(folder)
+            folder = os.path.dirname(folder)
+        with suppress(PermissionError):
+            disk.sync_path(folder)
+
+    def make_dirs(self, folder: str) -> None:
+        disk.make_dirs(folder, self.dir_mode)
+
+    def lock(self, name: str, shared: bool = False, wait: float | None = None) -> ExitStack:
+        self.make_dirs(self.at("locks"))
+        stack = ExitStack()
+        what = f"the store at {self.path}"
+        stack.enter_context(
+            locks.lock_file(self.at(f"locks/{name}"), self.log_mode, what, shared, wait)
+        )
+        return stack
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """While this is held, no object is deleted."""
+        if getattr(self._thread, "inside", False):
+            yield
+            return
+        # flock lets shared holders starve an exclusive one, so all pass a turnstile first.
+        with self.lock("turnstile", shared=True):
+            held = self.lock("sweep", shared=True)
+        with held, self._inside():
+            yield
+
+    @contextmanager
+    def sweeping(self) -> Iterator[None]:
+        """The right to delete objects. Gives up if a stopped writer is in the way."""
+        with self.lock("turnstile", wait=60), self.lock("sweep", wait=30), self._inside():
+            yield
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        self._thread.inside = True
+        try:
+            yield
+        finally:
+            self._thread.inside = False
+
+    @contextmanager
+    def scratch(self) -> Iterator[tuple[str, int]]:
+        """A folder in tmp/, and the locked descriptor that tells gc that its owner lives."""
+        folder = self.at(f"tmp/{disk.random_id()}")
+        with ExitStack() as stack:
+            with self.keeping():
+                self.make_dirs(self.at("tmp"))
+                disk.make_dir(folder, self.dir_mode)
+                stack.callback(_discard, folder)
+                fd = stack.enter_context(locks.lock_file(f"{folder}/lock", self.log_mode, folder))
+            yield folder, fd
+
+    def refill_reserve(self) -> None:
+        with suppress(OSError):
+            fd = disk.open_or_create(self.at("reserve"), self.log_mode)
+            try:
+                os.posix_fallocate(fd, 0, _RESERVE_BYTES)
+            finally:
+                os.close(fd)
+
+    def even_if_full(self, write: Callable[[], _T]) -> _T:
+        """Run a small, repeatable write; on a full disk, give up the reserve for it."""
+        try:
+            return write()
+        except (OSError, NoSpaceError) as error:
+            if isinstance(error, OSError) and error.errno not in FULL:
+                raise
+            if not (reserve := disk.lstat(self.at("reserve"))) or not reserve.st_size:
+                raise
+        with disk.opened(self.at("reserve"), os.O_RDWR) as fd:
+            os.ftruncate(fd, 0)
+            disk.sync(fd)  # freed blocks are reusable only once the journal has them
+        return write()
+
+    def read_cache(self, name: str) -> Any:
+        """What `write_cache` left under `name`, or None."""
+        try:
+            with open(self.at(f"cache/{name}"), "rb") as file:
+                body, _, checksum = file.read().rpartition(b"\n")
+        except OSError:
+            return None
+        return json.loads(body) if blake3(body).hexdigest(8).encode() == checksum else None
+
+    def write_cache(self, name: str, value: Any) -> None:
+        """Caches only save work, so a failure to write one is no error."""
+        path, body = self.at(f"cache/{name}"), json.dumps(value).encode()
+        with suppress(OSError):
+            self.make_dirs(os.path.dirname(path))
+            with disk.replacing(path, self.log_mode, sync=False) as sink:
+                sink.write(body + b"\n" + blake3(body).hexdigest(8).encode())
+
+
+def _discard(folder: str) -> None:
+    with suppress(OSError):  # gc takes what is left
+        disk.remove(folder)

@@ -1,0 +1,1 @@
+"""What the files of each kind of job mean. The agent's layouts and the writers share these rules."""

@@ -1,0 +1,169 @@
+"""Merging census chunks into an .npz, and telling whether an .npz already has them."""
+
+import io
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from blake3 import blake3
+
+from runstow.store import disk, pulse
+from runstow.store.errors import FormatError
+from runstow.store.formats import npy, npz
+from runstow.store.formats.zips import Zip, ZipWriter
+from runstow.store.runs import census, jsonl
+from runstow.store.runs.census import Chunk, Scratch
+from runstow.store.source import open_file
+
+_HALF = np.dtype("<f2")
+_DIGEST_BYTES = 10
+
+
+def write_npz(sink: disk.Sink, scratch: Scratch, rows: int, keep_dtype: bool = False) -> list[str]:
+    """Write the first `rows` rows. Returns the float32 fields that don't fit in float16."""
+    archive, wide = ZipWriter(sink), []
+    for name in sorted(scratch.chunks):
+        header, member = scratch.header(name), f"{name}.npy"
+        if header.dtype.hasobject:
+            archive.add(member, [_unpickled(scratch.leading(name), rows)])
+            continue
+        if census.is_float32(header) and not keep_dtype:
+            try:
+                archive.add(member, _field(scratch, name, rows, _HALF))
+                continue
+            except OverflowError:
+                wide.append(name)
+        archive.add(member, _field(scratch, name, rows, header.dtype))
+    size = sum(map(len, _metadata(scratch, rows)))
+    header_bytes = npy.header_bytes(np.dtype("u1"), (size,))
+    archive.add(census.METADATA, itertools.chain([header_bytes], _metadata(scratch, rows)))
+    archive.finish()
+    return wide
+
+
+def _field(scratch: Scratch, name: str, rows: int, dtype: np.dtype[Any]) -> Iterator[disk.Bytes]:
+    yield npy.header_bytes(dtype, (rows, *scratch.header(name).shape[1:]))
+    for chunk in scratch.leading(name):
+        yield from _rows_as(chunk, min(rows, chunk.rows), dtype)
+        rows -= min(rows, chunk.rows)
+
+
+def _rows_as(chunk: Chunk, rows: int, dtype: np.dtype[Any]) -> Iterator[disk.Bytes]:
+    if chunk.header is None:
+        return
+    with open_file(chunk.path) as source:
+        for block in npy.row_blocks(source, chunk.header, rows):
+            if dtype == chunk.header.dtype:
+                yield block
+            else:
+                yield _half_bits(np.frombuffer(block, chunk.header.dtype)).data.cast("B")
+
+
+def _half_bits(values: np.ndarray) -> np.ndarray:
+    """The bits of `values` as float16, or raise OverflowError if a finite value would become infinite."""
+    with np.errstate(all="ignore"):
+        halves = values.astype(_HALF)
+    bits = halves.view("<u2")
+    if bits.size and (bits & 0x7FFF).max() >= 0x7C00 and (np.isinf(halves) & np.isfinite(values)).any():
+        raise OverflowError
+    return bits
+
+
+def _metadata(scratch: Scratch, rows: int) -> Iterator[bytes]:
+    buffer = bytearray(b"[")
+    for index, row in enumerate(itertools.islice(scratch.metadata(), rows)):
+        buffer += b"," + row if index else row
+        if len(buffer) > disk.BLOCK_BYTES:
+            yield bytes(buffer)
+            buffer.clear()
+    yield bytes(buffer + b"]")
+
+
+def load_pickled(chunk: Chunk) -> np.ndarray:
+    """Runs the chunk's pickle: only `finalize --allow-pickle` gets here."""
+    try:
+        array: np.ndarray = np.load(chunk.path, allow_pickle=True)
+    except OSError:
+        raise
+    except Exception as error:  # a pickle may raise anything
+        raise FormatError(f"{chunk.path} can't be unpickled: {error}") from None
+    return array
+
+
+def _unpickled(chunks: list[Chunk], rows: int) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, np.concatenate([load_pickled(chunk) for chunk in chunks])[:rows])
+    return buffer.getvalue()
+
+
+class Overlap(NamedTuple):
+    """How an existing .npz relates to a scratch directory."""
+
+    rows: int
+    fields: set[str]
+    contained: set[str]  # the paths of chunks whose rows are all in the .npz
+    agrees: bool  # no leading chunk and no metadata row says otherwise, as far as the .npz goes
+
+
+def overlap(path: str, scratch: Scratch) -> Overlap:
+    with open_file(path) as source:
+        archive = Zip(source)
+        headers = npz.headers(archive)
+        described = headers.pop("_metadata", None)
+        rows = min((header.shape[0] if header.shape else 0 for header in headers.values()), default=0)
+        contained, agrees = set(), described is not None
+        if described:
+            ours, theirs = scratch.metadata(), census.metadata_rows(archive.open(census.METADATA))
+            pairs = zip(itertools.islice(ours, scratch.metadata_rows), theirs, strict=False)
+            agrees = all(one == other or _canonical(one) == _canonical(other) for one, other in pairs)
+        for name, chunks in scratch.chunks.items():
+            header = headers.get(name)
+            if header is None or not header.shape or header.dtype.hasobject:
+                agrees &= not any(chunk.header for chunk in chunks)
+                continue
+            blocks = npy.row_blocks(archive.open(f"{name}.npy"), header, header.shape[0])
+            stored, at, leading = _row_digests(blocks, header.row_bytes), 0, scratch.leading(name)
+            for position, chunk in enumerate(chunks):
+                digests = _chunk_digests(chunk, header)
+                if position < len(leading):
+                    there = stored[at : at + chunk.rows * _DIGEST_BYTES]
+                    agrees &= digests is not None and digests.startswith(there)
+                    found = at if digests == there else -1
+                    at += chunk.rows * _DIGEST_BYTES
+                else:  # after a gap, its place is unknown
+                    found = -1 if digests is None else stored.find(digests, at)
+                    at = at if found < 0 else found + chunk.rows * _DIGEST_BYTES
+                if found >= 0:
+                    contained.add(chunk.path)
+    return Overlap(rows, set(headers), contained, agrees)
+
+
+def _canonical(row: bytes) -> str:
+    return json.dumps(jsonl.DECODER.decode(row.decode()), sort_keys=True)
+
+
+def _chunk_digests(chunk: Chunk, stored: npy.Header) -> bytearray | None:
+    if chunk.header is None or chunk.header.shape[1:] != stored.shape[1:]:
+        return None
+    is_halved = census.is_float32(chunk.header) and stored.dtype == _HALF
+    if chunk.header.dtype != stored.dtype and not is_halved:
+        return None
+    try:
+        return _row_digests(_rows_as(chunk, chunk.rows, stored.dtype), stored.row_bytes)
+    except OverflowError:  # the .npz has infinities where the chunk has values
+        return None
+
+
+def _row_digests(blocks: Iterable[disk.Bytes], row_bytes: int) -> bytearray:
+    digests, hasher, missing = bytearray(), blake3(), row_bytes
+    for block in blocks:
+        view = memoryview(block)
+        while len(view) >= missing:
+            digests += hasher.update(view[:missing]).digest(_DIGEST_BYTES)
+            view, hasher, missing = view[missing:], blake3(), row_bytes
+        hasher.update(view)
+        missing -= len(view)
+        pulse.beat()
+    return digests

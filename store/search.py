@@ -1,0 +1,61 @@
+"""Which refs hold, or held, some content."""
+
+import functools
+import os
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from runstow.store import objects, refs, trees
+from runstow.store.entry import Entry
+from runstow.store.errors import InputError, NotFoundError
+from runstow.store.root import Root
+from runstow.store.source import hash_file
+from runstow.store.trees import Node
+
+
+class Holder(NamedTuple):
+    spec: str
+    entry: Entry
+    path: str
+    is_head: bool
+
+
+def holders(root: Root, digest: str) -> Iterator[Holder]:
+    @functools.cache
+    def paths_in(tree: str, depth: int) -> list[str]:
+        try:
+            nodes = objects.read_tree(root, tree) if depth <= trees.MAX_DEPTH else []
+        except NotFoundError:  # expired, or never fetched
+            return []
+        found = [node.name for node in nodes if node.hash == digest]
+        for node in nodes:
+            if node.type == "tree":
+                found += [f"{node.name}/{path}" for path in paths_in(node.hash, depth + 1)]
+        return found[:1000]
+
+    for ref in refs.each(root, pins=True):
+        for index, move in enumerate(ref.moves()):
+            if not move.hash:
+                continue
+            spec = move.hash if ref.is_pin else f"{ref.name}@{{{index}}}" if index else ref.name
+            if move.hash == digest:
+                yield Holder(spec, move, "", not index)
+            elif move.kind == "tree":
+                for path in paths_in(move.hash, 0):
+                    yield Holder(f"{spec}//{path}", move, path, not index)
+
+
+def identify(root: Root, path: str, depth: int = 0) -> Node:
+    """The node that `put` would make of `path`, without storing anything."""
+    status, name = os.lstat(path), os.path.basename(path)
+    if stat.S_ISLNK(status.st_mode):
+        return Node(name, "link", target=os.readlink(path))
+    if not stat.S_ISDIR(status.st_mode):
+        kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
+        return Node(name, kind, hash_file(path), status.st_size)
+    if depth > trees.MAX_DEPTH:
+        raise InputError(f"{path[:200]} is nested past the limit of {trees.MAX_DEPTH} levels")
+    children = (f"{path}/{child}" for child in os.listdir(path))
+    nodes = [identify(root, child, depth + 1) for child in children if child != root.path]
+    return Node(name, "tree", trees.digest_of(trees.encode(nodes)), sum(n.size for n in nodes))
