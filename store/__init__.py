@@ -9,6 +9,7 @@ from runstow.store.errors import (
     InputError,
     NoSpaceError,
     NotFoundError,
+    RemoteError,
     RunstowError,
 )
 
@@ -20,6 +21,7 @@ __all__ = [
     "InputError",
     "NoSpaceError",
     "NotFoundError",
+    "RemoteError",
     "RunstowError",
     "Store",
 ]

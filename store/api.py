@@ -1,41 +1,50 @@
 """`Store`: what programs call. Heavy modules are imported by the methods that need them."""
 
+import functools
 import itertools
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from runstow.store import disk, names, objects, refs, specs, views
 from runstow.store.entry import Entry, Move
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.records import Record
 from runstow.store.refs import Ref
-from runstow.store.root import Root
+from runstow.store.remotes import origin
+from runstow.store.root import GRACE_SECONDS, Root
 from runstow.store.trees import Node
 
 if TYPE_CHECKING:
+    from runstow.store.collect import Collected
+    from runstow.store.packs.packer import Packed
+    from runstow.store.remotes.content import Transferred
     from runstow.store.search import Holder
+    from runstow.store.verify import Verified
 
 PathLike = str | os.PathLike[str]
+_T = TypeVar("_T")
 
 
 class Store:
     """The store at `path`, else at $RUNSTOW_STORE, else at $XDG_DATA_HOME/runstow.
 
     The first write creates it. One object may be used from many threads and forked processes.
+    What it lacks is fetched from `remote`, else $RUNSTOW_REMOTE, else the one that it records.
     """
 
-    def __init__(self, path: PathLike | None = None) -> None:
+    def __init__(self, path: PathLike | None = None, *, remote: str | None = None) -> None:
         self._root = Root(None if path is None else os.fspath(path))
+        self._remote = remote
 
     def __repr__(self) -> str:
         return f"Store({self._root.path!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self._root.path,)
+        return functools.partial(Store, remote=self._remote), (self._root.path,)
 
     @property
     def path(self) -> Path:
@@ -60,15 +69,21 @@ class Store:
 
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
         """
+        fields = refs.note(message, meta)
+        if inputs := [made_from] if isinstance(made_from, str) else list(made_from):
+            fields["from"] = [{"spec": spec, "hash": self.hash(spec)} for spec in inputs]
+        return self._put(source, ref, fields, name)
+
+    def _put(
+        self, source: PathLike | BinaryIO, ref: str | None, fields: Record, name: str | None = None
+    ) -> str:
         from runstow.store import intake
         from runstow.store.batch import Batch
 
-        root, fields = self._root, refs.note(message, meta)
+        root = self._root
         target = None if ref is None else Ref(root, ref)
         if name is not None and (problem := names.part_problem(name)):
             raise InputError(f"{name!r} is no file name: {problem}")
-        if inputs := [made_from] if isinstance(made_from, str) else list(made_from):
-            fields["from"] = [{"spec": spec, "hash": self.hash(spec)} for spec in inputs]
 
         def record(node: Node) -> str:
             named = node._replace(name=name or node.name)
@@ -91,30 +106,83 @@ class Store:
     def _is_view(self, path: str) -> bool:
         return names.is_within(os.path.dirname(path), self._root.at("views"))
 
-    def _find(self, spec: str, content: bool = True) -> specs.Found:
-        return specs.find(self._root.open(), spec)
+    def _origin(self) -> origin.Origin | None:
+        url = self._remote or origin.configured(self._root)
+        return origin.Origin(self._root.create(), url) if url else None
+
+    def _find(self, spec: str) -> specs.Found:
+        elsewhere = self._origin()
+        return specs.find(self._root.open(), spec, elsewhere)
+
+    def _fetching(self, work: Callable[[], _T], *nodes: Node) -> _T:
+        """Run `work`; if it finds content missing, fetch that from the remote and run it again."""
+        try:
+            return work()
+        except NotFoundError:
+            if not (elsewhere := self._origin()):
+                raise
+        for node in nodes:
+            elsewhere.fetch(node.hash, members=True)
+        return work()
 
     def hash(self, spec: str) -> str:
         """The full hash that `spec` means now."""
-        return self._find(spec, content=False).node.hash
+        return self._find(spec).node.hash
 
     def resolve(self, spec: str, *, verify: bool = False) -> Path:
         """A read-only path, safe from gc for 24 hours. With `verify`, every byte is hashed."""
-        return Path(views.view(self._root, self._find(spec).node, verify))
+        node = self._find(spec).node
+        return Path(self._fetching(lambda: views.view(self._root, node, verify), node))
 
-    def cat(self, spec: str, out: BinaryIO) -> None:
-        """Write a file's bytes to `out`. If they are damaged, it raises before the last MiB."""
+    def _file(self, spec: str) -> Node:
         node = self._find(spec).node
         if node.type == "tree":
             raise InputError(f"{spec} is a directory; name a file in it as SPEC//path, or use get")
-        for block in objects.read_blob(self._root, node.hash):
+        self._fetching(lambda: objects.require_whole(self._root, node), node)
+        return node
+
+    def cat(self, spec: str, out: BinaryIO) -> None:
+        """Write a file's bytes to `out`. If they are damaged, it raises before the last MiB."""
+        for block in objects.read_blob(self._root, self._file(spec).hash):
             out.write(block)
 
     def get(self, spec: str, destination: PathLike, *, overwrite: bool = False) -> Path:
         """Make a verified, writable copy. Returns where it is."""
         from runstow.store.export import export
 
-        return Path(export(self._root, self._find(spec).node, os.fspath(destination), overwrite))
+        node, target = self._find(spec).node, os.fspath(destination)
+        return Path(self._fetching(lambda: export(self._root, node, target, overwrite), node))
+
+    def show(self, spec: str, *, check: bool = False) -> dict[str, Any]:
+        """What `show --json` prints. Only with `check` is more than the headers read."""
+        from runstow.store.tensors import survey
+
+        found = self._find(spec)
+        return self._fetching(lambda: survey.show(self._root, found, check), found.node)
+
+    def diff(self, old: str, new: str) -> list[dict[str, Any]]:
+        """What `diff --json` prints. Equal content gives an empty list."""
+        from runstow.store.tensors import compare
+
+        one, other = self._find(old).node, self._find(new).node
+        return self._fetching(lambda: compare.diff(self._root, one, other), one, other)
+
+    def tensor(
+        self,
+        spec: str,
+        name: str | None = None,
+        *,
+        rows: slice | range | None = None,
+        framework: str = "numpy",
+    ) -> Any:
+        """One tensor, or some of its rows, for "numpy" or "torch". `show` lists the names.
+
+        For numpy, bfloat16 and the 8-bit floats are widened to float32.
+        """
+        from runstow.store.tensors import values
+
+        with objects.open_blob(self._root, self._file(spec).hash) as source:
+            return values.load(source, values.choose(source, spec, name), rows, framework)
 
     def ls(self, prefix: str = "") -> list[Entry]:
         """The head of each ref whose name starts with `prefix`; for a fork, each of its tips."""
@@ -138,7 +206,10 @@ class Store:
                 warnings.warn(f"{item}; run `runstow verify`", DamageWarning, stacklevel=3)
 
     def _ref(self, name: str) -> Ref:
+        elsewhere = self._origin()
         ref = Ref(self._root.open(), name.removeprefix("ref:"))
+        if elsewhere and not ref.exists():
+            elsewhere.fetch_ref(ref.name)
         if not ref.exists():
             raise NotFoundError(f"no ref {ref.name!r}; `runstow ls` lists the refs")
         return ref
@@ -165,6 +236,7 @@ class Store:
         if entry:
             fields["meta"] = entry.record["meta"] | fields["meta"]
             fields |= {"from": entry.record["from"]} if "from" in entry.record else {}
+        self._fetching(lambda: objects.require_whole(self._root, node), node)
         with self._root.keeping():
             objects.require_whole(self._root, node)
             objects.sync_names(self._root, node)
@@ -200,7 +272,60 @@ class Store:
             digest = text if names.is_hash(text) else self.hash(text)
         else:
             digest = search.identify(root, os.path.realpath(text)).hash
-        return list(search.holders(root, digest))
+        return [holder for _, holder in search.holders(root, {digest})]
+
+    def verify(self, *, repair: bool = False) -> "Verified":
+        """Hash all that is stored. With `repair`, quarantine damage and heal what can be."""
+        from runstow.store import heal, verify
+
+        root = self._root.open()
+        return heal.repair(root, self._origin()) if repair else verify.verify(root)[0]
+
+    def gc(
+        self,
+        prefix: str = "",
+        *,
+        keep_last: int | None = None,
+        keep_within: float | None = None,
+        grace: float = GRACE_SECONDS,
+        dry_run: bool = False,
+    ) -> "Collected":
+        """Expire old entries of the refs at or below `prefix`, and free space. Times are seconds."""
+        from runstow.store import collect, expiry
+
+        if min(grace, keep_within or 0) < 0 or (keep_last is not None and keep_last < 1):
+            raise InputError("keep_last must be 1 or more, and no time may be negative")
+        rule = expiry.by_hand(keep_last, keep_within, grace)
+        return collect.collect(self._root.open(), rule, prefix, grace, dry_run)
+
+    def pack(self, prefix: str = "", *, everything: bool = False) -> "Packed":
+        """Shrink stored files. Heads and recently resolved ones stay plain, unless `everything`."""
+        from runstow.store.packs.packer import Packer
+
+        return Packer(self._root.open(), everything).run(prefix)
+
+    def push(self, url: str | None = None, prefix: str = "") -> "Transferred":
+        """Send what the remote lacks of the refs whose names start with `prefix`."""
+        from runstow.store.remotes import ends, transfer
+
+        return transfer.push(self._root.open(), ends.open_end(self._url(url), create=True), prefix)
+
+    def pull(
+        self, url: str | None = None, prefix: str = "", *, refs_only: bool = False
+    ) -> "Transferred":
+        """Fetch what this store lacks. With `refs_only`, content comes later, when it is asked for."""
+        from runstow.store.remotes import ends, transfer
+
+        remote = ends.open_end(url := self._url(url), create=False)
+        result = transfer.pull(self._root.create(), remote, prefix, refs_only)
+        if refs_only and not origin.configured(self._root):
+            origin.configure(self._root, url)
+        return result
+
+    def _url(self, url: str | None) -> str:
+        if found := url or self._remote or origin.configured(self._root):
+            return os.fspath(found)
+        raise InputError("no remote: give its URL, or record one with `runstow remote URL`")
 
 
 class DamageWarning(UserWarning):

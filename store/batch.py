@@ -14,8 +14,8 @@ from runstow.store.root import Root
 from runstow.store.source import FileSource, digest_of
 from runstow.store.trees import Node
 
-# A tree must not appear before its members.
-_ORDER = ("blobs", "trees")
+# A pack must not appear before its pieces, nor a tree before its members.
+_ORDER = ("pieces", "packs", "blobs", "trees")
 
 
 class CollectedError(ConflictError):
@@ -67,12 +67,15 @@ class Batch(ExitStack):
     def add_bytes(self, data: bytes, kind: str = "file") -> str:
         digest = trees.digest_of(data) if kind == "tree" else blake3(data).hexdigest()
         if not self._has(kind, digest):
-            temp = self.temp()
-            with disk.new_file(temp, 0o600, self.guard, sync=False) as sink:
-                sink.write(data)
-                self.finish(sink.fd, len(data))
-            self.stage(objects.area_of(kind), digest, temp)
+            self.stage_bytes(objects.area_of(kind), digest, data)
         return digest
+
+    def stage_bytes(self, area: str, digest: str, data: bytes) -> None:
+        temp = self.temp()
+        with disk.new_file(temp, 0o600, self.guard, sync=False) as sink:
+            sink.write(data)
+            self.finish(sink.fd, len(data))
+        self.stage(area, digest, temp)
 
     def add_tree(self, name: str, nodes: list[Node]) -> Node:
         digest = self.add_bytes(trees.encode(nodes), "tree")
@@ -105,6 +108,9 @@ class Batch(ExitStack):
                     return self._keep(temp, Node("", "file", digest_of(source), size), True)
             os.unlink(temp)
         disk.require_space(self.root.path, size)
+        if self.guard:
+            self.guard(size)
+        pulse.expect(size)
         return self.add_stream(source.blocks(0, size), can_repeat=True)
 
     def _keep(self, temp: str, node: Node, can_repeat: bool) -> Node:
@@ -127,8 +133,12 @@ class Batch(ExitStack):
             folders = set()
             for area, digests in self._present.items():
                 for digest in digests:
-                    if not objects.kind_of(root, digest):
-                        raise CollectedError(f"{digest[:12]} was collected meanwhile; try again")
+                    if not os.path.exists(root.object_path(area, digest)):
+                        if area != "blobs" or not objects.kind_of(root, digest):
+                            raise CollectedError(
+                                f"{digest[:12]} was collected meanwhile; try again"
+                            )
+                        folders.add(f"packs/{digest[:2]}")
                     # Whoever stored it may have died between the rename and the sync.
                     folders.add(f"{area}/{digest[:2]}")
             for area, staged in self._staged.items():
@@ -140,12 +150,17 @@ class Batch(ExitStack):
                 for digest, temp in staged.items():
                     disk.rename(temp, root.object_path(area, digest))
                     pulse.beat()
-            folders |= {os.path.dirname(folder) for folder in folders}
-            self.sync(filter(os.path.isdir, map(root.at, sorted(folders))))
+                if area == "pieces" and self._staged["packs"]:
+                    self._sync_folders(folders)
+            self._sync_folders(folders)
             for area in _ORDER:
                 self._staged[area].clear()
                 self._present[area].clear()
             yield
+
+    def _sync_folders(self, fans: set[str]) -> None:
+        folders = fans | {os.path.dirname(fan) for fan in fans}
+        self.sync(filter(os.path.isdir, map(self.root.at, sorted(folders))))
 
     def commit(self) -> None:
         with self.committed():

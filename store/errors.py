@@ -34,6 +34,10 @@ class NoSpaceError(RunstowError):
     """The work would not fit, or would not leave the disk its margin."""
 
 
+class RemoteError(RunstowError):
+    """Object storage can't be reached, or refuses."""
+
+
 class FormatError(InputError):
     """A file is torn or malformed."""
 
@@ -44,7 +48,9 @@ class UnsupportedError(InputError):
 
 def describe(error: BaseException) -> str:
     if isinstance(error, OSError) and error.strerror:
-        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        where = (
+            f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
+        )
         advice = "; free some space, or try `runstow gc`" if error.errno in FULL else ""
         return f"{where}{error.strerror}{advice}"
     if isinstance(error, RunstowError):

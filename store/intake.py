@@ -40,7 +40,9 @@ def _notes_name(path: str) -> str:
 def noted(root: Root, path: str, status: os.stat_result) -> str | None:
     """The hash of `path` when it was stored with this inode, size and mtime, if it ever was."""
     for key in (path, os.path.dirname(path)):
-        note = (root.read_cache(_notes_name(key)) or {}).get("files", {}).get(os.path.basename(path))
+        note = (
+            (root.read_cache(_notes_name(key)) or {}).get("files", {}).get(os.path.basename(path))
+        )
         if note and note[:3] == disk.version(status)[:3]:
             return str(note[4])
     return None
@@ -65,7 +67,9 @@ class Intake:
         return node
 
     def _read_notes(self, key: str) -> dict[str, list[Any]]:
-        notes: dict[str, list[Any]] = (self._root.read_cache(_notes_name(key)) or {}).get("files", {})
+        notes: dict[str, list[Any]] = (self._root.read_cache(_notes_name(key)) or {}).get(
+            "files", {}
+        )
         return notes
 
     def _folder(self, path: str, plan: "Plan | None", depth: int) -> Node:
@@ -93,14 +97,20 @@ class Intake:
     def _file(self, path: str, name: str, member: Member, notes: dict[str, list[Any]]) -> Node:
         status, length = member
         if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{path} is not a regular file; to store a stream, use `runstow put -`")
+            raise InputError(
+                f"{path} is not a regular file; to store a stream, use `runstow put -`"
+            )
         pulse.beat()
         kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
         size = status.st_size if length is None else length
         version, note = disk.version(status), notes.get(name)
         if note and note[:4] == version and size == status.st_size:
             mark = objects.fingerprint(self._root, note[4])
-            if mark is not None and mark != note[5] and objects.is_intact(self._root, "file", note[4]):
+            if (
+                mark is not None
+                and mark != note[5]
+                and objects.is_intact(self._root, "file", note[4])
+            ):
                 note = notes[name] = [*version, note[4], objects.fingerprint(self._root, note[4])]
                 mark = note[5]
             if mark is not None and mark == note[5]:
@@ -133,7 +143,9 @@ class Intake:
             # Writes through a map may not move the times at all: then read it twice.
             unsure = is_coarse or bool(locks.has_writer(source.fd))
             digest = self._batch.add_source(source, size).hash
-            if disk.version(os.fstat(source.fd)) != version or (unsure and digest_of(source) != digest):
+            if disk.version(os.fstat(source.fd)) != version or (
+                unsure and digest_of(source) != digest
+            ):
                 raise ChangedError(path)
             if not size and os.pread(source.fd, 1, 0):
                 raise InputError(f"{path} has no true size; to store it, use `runstow put -`")

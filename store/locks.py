@@ -5,19 +5,25 @@ import fcntl
 import os
 import struct
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from runstow.store import disk, mounts, pulse
 from runstow.store.errors import ConflictError, RunstowError
 
 _SIGURG = 23
 _FLOCK = struct.Struct("hhqqi4x")
+_LOCAL_ONLY = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
 HOLD_FILE, GATE_FILE = ".runstow-hold", ".runstow-gate"
 
 
 class BusyError(ConflictError):
     """A lock was not to be had in time."""
+
+
+class UnsafeError(RunstowError):
+    """This filesystem's flock excludes nobody, or nobody on another host."""
 
 
 @contextmanager
@@ -36,12 +42,30 @@ def locked(fd: int, what: str, shared: bool = False, wait: float | None = None) 
             time.sleep(pause)
             pause = min(pause * 1.5, 0.02)
         except OSError as error:
-            raise RunstowError(f"can't flock {what}: {error.strerror}") from None
+            raise _unsafe(what, f"has no flock ({error.strerror})") from None
     try:
         yield
     finally:
         # Closing is not enough: a child forked meanwhile would keep the lock.
         fcntl.flock(fd, fcntl.LOCK_UN)
+
+
+def _unsafe(what: str, why: str) -> UnsafeError:
+    return UnsafeError(f"{what} can't be changed safely: its filesystem {why}; see docs/fleet.md")
+
+
+def require_exclusion(second_fd: int, path: str) -> None:
+    """While the caller holds a lock on `path`, a second descriptor must be refused. Closes it."""
+    try:
+        with locked(second_fd, path, wait=0):
+            raise _unsafe(path, "grants flock to everyone")
+    except BusyError:
+        local = mounts.mount_of(path).options & _LOCAL_ONLY
+        if local and os.environ.get("RUNSTOW_SINGLE_HOST") != "1":
+            why = f"is mounted {min(local)}, so that flock holds on one host only (if no other uses it, set RUNSTOW_SINGLE_HOST=1)"
+            raise _unsafe(path, why) from None
+    finally:
+        os.close(second_fd)
 
 
 @contextmanager
@@ -98,29 +122,40 @@ def gate(folder: str, wait: float | None = None) -> Iterator[None]:
     fd = _open_folder_lock(folder, GATE_FILE)
     try:
         with locked(fd, folder, wait=wait):
+            require_exclusion(_open_folder_lock(folder, GATE_FILE), folder)
             yield
     finally:
         os.close(fd)
 
 
-def hold(folder: str) -> int:
-    """Say that a job lives in `folder`, until every copy of the returned descriptor is closed."""
+def hold(folder: str, claim: str = "") -> int:
+    """Say that a job lives in `folder`, until every copy of the returned descriptor is closed.
+
+    Only one holder has a given `claim`, such as a layer's name. For that, take the gate first.
+    """
     fd = _open_folder_lock(folder, HOLD_FILE)
     try:
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, 0, 1, 0))
-    except OSError as error:
+        for offset in (0, 1 + zlib.crc32(claim.encode())) if claim else (0,):
+            if offset and _is_taken(fd, offset):
+                raise ConflictError(f"another process is writing {claim} in {folder}")
+            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, offset, 1, 0))
+    except BaseException:
         os.close(fd)
-        raise RunstowError(f"can't lock {folder}: {error.strerror}") from None
+        raise
     return fd
+
+
+def _is_taken(fd: int, offset: int) -> bool:
+    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, 1, 0))
+    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
 def is_held(folder: str) -> bool:
     for path in (folder, os.path.join(folder, HOLD_FILE)):
-        try:
-            with disk.opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW) as fd:
-                answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, 0, 1, 0))
-        except OSError:
-            continue
-        if _FLOCK.unpack(answer)[0] != fcntl.F_UNLCK:
-            return True
+        with (
+            suppress(OSError),
+            disk.opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW) as fd,
+        ):
+            if _is_taken(fd, 0):
+                return True
     return False

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 
 from blake3 import blake3
@@ -10,11 +10,12 @@ from blake3 import blake3
 from runstow.store import disk, pulse, trees
 from runstow.store.errors import DamageError, FormatError, InputError, NotFoundError
 from runstow.store.names import is_hash
+from runstow.store.packs import pieces, recipes
 from runstow.store.root import Root
 from runstow.store.source import FileSource, Source, hash_file, read_small
 from runstow.store.trees import Node
 
-AREAS = {"blobs": "file", "trees": "tree"}
+AREAS = {"blobs": "file", "trees": "tree", "packs": "file"}
 _BILLION = 10**9
 
 
@@ -56,8 +57,8 @@ def with_prefix(root: Root, prefix: str) -> set[str]:
     return {name for name in names if name.startswith(prefix) and is_hash(name)}
 
 
-def each(root: Root, area: str) -> Iterator[str]:
-    for fan in sorted(disk.list_names(root.at(area))):
+def each(root: Root, area: str, only_fan: str = "") -> Iterator[str]:
+    for fan in [only_fan] if only_fan else sorted(disk.list_names(root.at(area))):
         pulse.beat()
         if len(fan) == 2:
             names = sorted(disk.list_names(root.at(f"{area}/{fan}")))
@@ -66,8 +67,13 @@ def each(root: Root, area: str) -> Iterator[str]:
 
 def fingerprint(root: Root, digest: str) -> int | None:
     """A number that changes whenever a blob's files are touched; None if it is not there."""
-    status = disk.lstat(root.object_path("blobs", digest))
-    return status.st_ctime_ns if status else None
+    if status := disk.lstat(root.object_path("blobs", digest)):
+        return status.st_ctime_ns
+    if not (status := disk.lstat(root.object_path("packs", digest))):
+        return None
+    named = pieces.with_bases(root, recipes.pieces_of(root, digest, lenient=True), lenient=True)
+    statuses = [status, *(disk.lstat(root.object_path("pieces", piece)) for piece in named)]
+    return sum(status.st_ctime_ns for status in statuses if status)
 
 
 def open_blob(root: Root, digest: str) -> closing[Source]:
@@ -86,23 +92,46 @@ def _open(root: Root, digest: str) -> Source:
     try:
         return FileSource(root.object_path("blobs", digest))
     except FileNotFoundError:
+        return _open_pack(root, digest)
+
+
+def _open_pack(root: Root, digest: str) -> Source:
+    from runstow.store.packs.reader import PackedSource
+
+    try:
+        return PackedSource(root, recipes.read(root, digest))
+    except FileNotFoundError:
         raise missing(digest) from None
+
+
+def check_pack(root: Root, digest: str) -> None:
+    """Read the packed form back, whether or not the plain one is there too."""
+    for _ in _checked(root, digest, _open_pack(root, digest)):
+        pass
 
 
 def read_blob(root: Root, digest: str) -> Iterator[bytes]:
     """A blob's bytes. The last block is held back until the hash is known to be right."""
-    hasher, held = blake3(), b""
-    with closing(_open(root, digest)) as source:
+    yield from _checked(root, digest, _open(root, digest))
+
+
+def _checked(root: Root, digest: str, source: Source) -> Iterator[bytes]:
+    with closing(source):
         try:
-            for block in source.blocks():
-                hasher.update(block)
-                if held:
-                    yield held
-                held = block
+            yield from hashing(source, digest, lambda _: damaged(root, digest))
         except FormatError as error:
             raise damaged(root, digest, str(error)) from None
+
+
+def hashing(source: Source, digest: str, error: Callable[[str], Exception]) -> Iterator[bytes]:
+    hasher, held = blake3(), b""
+    for block in source.blocks():
+        hasher.update(block)
+        if held:
+            yield held
+        held = block
     if hasher.hexdigest() != digest:
-        raise damaged(root, digest)
+        raise error(digest)
     yield held
 
 
@@ -154,7 +183,10 @@ def node_of(root: Root, digest: str) -> Node | None:
     """What the store holds under a hash, without a name."""
     if status := disk.lstat(root.object_path("blobs", digest)):
         return Node("", "file", digest, status.st_size)
-    if kind_of(root, digest) == "tree":
+    if (kind := kind_of(root, digest)) == "file":
+        with closing(_open(root, digest)) as source:
+            return Node("", "file", digest, source.size)
+    if kind == "tree":
         return Node("", "tree", digest, sum(node.size for node in read_tree(root, digest)))
     return None
 
@@ -179,8 +211,9 @@ def require_whole(root: Root, node: Node) -> None:
     members = (member for _, member in walk(root, node.hash)) if node.type == "tree" else [node]
     for member in members:
         if member.kind == "file":
-            with open_blob(root, member.hash):
-                pass
+            with open_blob(root, member.hash) as source:
+                if not isinstance(source, FileSource):
+                    recipes.require_pieces(root, member.hash)
 
 
 def sync_names(root: Root, node: Node) -> None:

@@ -27,6 +27,11 @@ def beat(size_bytes: int = 0) -> None:
         listener(size_bytes)
 
 
+def expect(size_bytes: int) -> None:
+    """Announce bytes that later beats will report. Listeners hear a negative size."""
+    beat(-size_bytes)
+
+
 @contextmanager
 def listening(listener: Callable[[int], None]) -> Iterator[None]:
     token = _listeners.set((*_listeners.get(), listener))

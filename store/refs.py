@@ -155,12 +155,12 @@ class Ref:
         """For readers to whom a damaged line is someone else's business."""
         return (item for item in self.history() if isinstance(item, Move))
 
-    def tips(self) -> list[Move]:
+    def tips(self, despite_damage: bool = False) -> list[Move]:
         """The last moves that no other has seen, newest first. More than one is a fork."""
         lasts = []
         for path in self.logs():
             last, bad = _last_move(path)
-            if bad:
+            if bad and not despite_damage:
                 raise self.damage(bad[0])
             lasts += [last] if last else []
         return _unseen(lasts)
@@ -312,6 +312,8 @@ def _logs(root: Root, area: str, start: str, pins: bool) -> Iterator[str]:
 
 
 def pins(root: Root, prefix: str) -> list[Ref]:
-    found = {log for area in ("refs", "peers") for log in _logs(root, area, f"%pins/{prefix[:2]}/", True)}
+    found = {
+        log for area in ("refs", "peers") for log in _logs(root, area, f"%pins/{prefix[:2]}/", True)
+    }
     digests = sorted(os.path.basename(log) for log in found)
     return [Ref.pin(root, digest) for digest in digests if digest.startswith(prefix)]

@@ -36,6 +36,7 @@ class Root:
         self.path = os.path.realpath(os.path.expanduser(default_path() if path is None else path))
         self.id = ""
         self.shared = False
+        self._has_real_locks = False
         self._thread = threading.local()
 
     @property
@@ -98,6 +99,8 @@ class Root:
             os.chmod(self.path, self.dir_mode)
         for name in _FOLDERS:
             disk.make_dir(self.at(name), self.dir_mode)
+        for name in ("probe", "turnstile", "sweep"):  # gc needs them on a full disk
+            os.close(disk.open_or_create(self.at(f"locks/{name}"), self.log_mode))
         self.refill_reserve()
         self.write_cache("names-complete", True)
         header = {"format": FORMAT, "id": disk.random_id(), "features": [], "shared": shared}
@@ -133,6 +136,10 @@ class Root:
         self.make_dirs(self.at("locks"))
         stack = ExitStack()
         what = f"the store at {self.path}"
+        if not self._has_real_locks:
+            with locks.lock_file(probe := self.at("locks/probe"), self.log_mode, what, shared=True):
+                locks.require_exclusion(os.open(probe, os.O_RDWR), self.path)
+            self._has_real_locks = True
         stack.enter_context(
             locks.lock_file(self.at(f"locks/{name}"), self.log_mode, what, shared, wait)
         )

@@ -4,11 +4,12 @@ import functools
 import os
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from runstow.store import objects, refs, trees
 from runstow.store.entry import Entry
-from runstow.store.errors import InputError, NotFoundError
+from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.root import Root
 from runstow.store.source import hash_file
 from runstow.store.trees import Node
@@ -21,29 +22,28 @@ class Holder(NamedTuple):
     is_head: bool
 
 
-def holders(root: Root, digest: str) -> Iterator[Holder]:
-    @functools.cache
-    def paths_in(tree: str, depth: int) -> list[str]:
-        try:
-            nodes = objects.read_tree(root, tree) if depth <= trees.MAX_DEPTH else []
-        except NotFoundError:  # expired, or never fetched
-            return []
-        found = [node.name for node in nodes if node.hash == digest]
-        for node in nodes:
-            if node.type == "tree":
-                found += [f"{node.name}/{path}" for path in paths_in(node.hash, depth + 1)]
-        return found[:1000]
+def holders(root: Root, wanted: set[str]) -> Iterator[tuple[str, Holder]]:
+    """Each place where an entry has one of the hashes, with that hash."""
 
-    for ref in refs.each(root, pins=True):
+    @functools.cache
+    def inside(tree: str, depth: int) -> list[tuple[str, str]]:
+        found = []
+        with suppress(NotFoundError, DamageError):  # expired, never fetched, or verify's business
+            for node in objects.read_tree(root, tree) if depth <= trees.MAX_DEPTH else ():
+                found += [(node.hash, node.name)] if node.hash in wanted else []
+                if node.type == "tree":
+                    found += [(d, f"{node.name}/{p}") for d, p in inside(node.hash, depth + 1)]
+        return found[: 1000 * len(wanted)]
+
+    for ref in refs.each(root, pins=True) if wanted else ():
         for index, move in enumerate(ref.moves()):
             if not move.hash:
                 continue
             spec = move.hash if ref.is_pin else f"{ref.name}@{{{index}}}" if index else ref.name
-            if move.hash == digest:
-                yield Holder(spec, move, "", not index)
-            elif move.kind == "tree":
-                for path in paths_in(move.hash, 0):
-                    yield Holder(f"{spec}//{path}", move, path, not index)
+            if move.hash in wanted:
+                yield move.hash, Holder(spec, move, "", not index)
+            for digest, path in inside(move.hash, 0) if move.kind == "tree" else ():
+                yield digest, Holder(f"{spec}//{path}", move, path, not index)
 
 
 def identify(root: Root, path: str, depth: int = 0) -> Node:

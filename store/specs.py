@@ -35,6 +35,10 @@ class Elsewhere(Protocol):
 
     def fetch(self, digest: str, members: bool) -> None: ...
 
+    def fetch_plain(self, digest: str) -> None: ...
+
+    def fetch_piece(self, digest: str) -> None: ...
+
 
 def split(spec: str) -> tuple[str, list[str]]:
     """The spec before `//`, and the path after it. A selector's value may hold `//` too."""
@@ -165,8 +169,9 @@ def parse_selector(selector: str) -> Callable[[int, Move], bool]:
     if "=" in selector:
         key, _, text = selector.partition("=")
         values = (meta.parse_value(text), text)
-        return lambda _, move: key in move.record["meta"] and any(
-            _equal(move.record["meta"][key], value) for value in values
+        return lambda _, move: (
+            key in move.record["meta"]
+            and any(_equal(move.record["meta"][key], value) for value in values)
         )
     try:
         if selector.endswith("ago"):

@@ -66,6 +66,10 @@ def _is_sound(node: Node) -> bool:
     if not isinstance(node.name, str) or part_problem(node.name):
         return False
     if node.type == "link":
-        return isinstance(node.target, str) and 0 not in (target := os.fsencode(node.target)) and bool(target)
+        return (
+            isinstance(node.target, str)
+            and 0 not in (target := os.fsencode(node.target))
+            and bool(target)
+        )
     is_size = type(node.size) is int and node.size >= 0
     return node.type in ("file", "exec", "tree") and is_hash(node.hash) and is_size

@@ -5,9 +5,12 @@ import os
 import time
 from contextlib import suppress
 
-from runstow.store import disk, objects
+from runstow.store import disk, locks, objects
 from runstow.store.batch import Batch
+from runstow.store.errors import RunstowError
+from runstow.store.names import is_hash
 from runstow.store.root import Root
+from runstow.store.source import hash_file
 from runstow.store.trees import Node
 
 _LEASE_SLACK_SECONDS = 1
@@ -22,9 +25,12 @@ def view(root: Root, node: Node, verify: bool = False) -> str:
         return path
     if not os.access(root.path, os.W_OK):
         return _without_writing(root, path, node, verify)
-    with root.keeping():
-        root.even_if_full(lambda: root.make_dirs(folder))
-        os.utime(folder)
+    try:
+        with root.keeping():
+            root.even_if_full(lambda: root.make_dirs(folder))
+            os.utime(folder)
+    except locks.UnsafeError:
+        return _without_writing(root, path, node, verify)
     # From here on the lease keeps gc away.
     if not _is_sound(root, path, node, verify):
         root.even_if_full(lambda: _build(root, path, node, verify))
@@ -106,5 +112,28 @@ def _link(root: Root, node: Node, target: str, verify: bool) -> bool:
 def leased(root: Root, grace_seconds: float) -> set[str]:
     """The hashes that were resolved within the grace period."""
     since = time.time() - grace_seconds - _LEASE_SLACK_SECONDS * bool(grace_seconds)
-    views = ((name, disk.lstat(root.at(f"views/{name}"))) for name in disk.list_names(root.at("views")))
+    views = (
+        (name, disk.lstat(root.at(f"views/{name}"))) for name in disk.list_names(root.at("views"))
+    )
     return {name for name, status in views if status and status.st_mtime > since}
+
+
+def drop_damaged(root: Root) -> None:
+    """Unseal the views that are copies, not links, and whose bytes are wrong: they are rebuilt."""
+    for digest in filter(is_hash, disk.list_names(root.at("views"))):
+        for name in disk.list_names(root.at(f"views/{digest}")):
+            top = root.at(f"views/{digest}/{name}")
+            with suppress(OSError, RunstowError):
+                members = (
+                    objects.walk(root, digest)
+                    if os.path.isdir(top)
+                    else [("", Node("", "file", digest))]
+                )
+                for relative, node in members:
+                    path = f"{top}/{relative}".rstrip("/")
+                    if (
+                        node.kind == "file"
+                        and os.lstat(path).st_nlink == 1
+                        and hash_file(path) != node.hash
+                    ):
+                        os.utime(path)

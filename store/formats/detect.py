@@ -8,15 +8,6 @@ from runstow.store.formats.tensor import Contents
 from runstow.store.formats.zips import Zip
 from runstow.store.source import Source, open_file
 
-TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
-_TENSOR_SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".ckpt")
-
-
-def is_tensor_name(name: str) -> bool:
-    return name.endswith(_TENSOR_SUFFIXES) or (
-        name.endswith(".bin") and name.startswith(("pytorch_model", "adapter_model"))
-    )
-
 
 def read(source: Source) -> Contents | None:
     """A file's tensors, going by its bytes; None if it is no tensor file. Reads headers only."""
@@ -29,6 +20,13 @@ def read(source: Source) -> Contents | None:
             return torchzip.read(archive)
         return npz.read(archive) if any(m.endswith(".npy") for m in archive.members) else None
     return safetensors.read(source) if start[4:] == b"\0\0\0\0{" else None
+
+
+def read_if_sound(source: Source) -> Contents | None:
+    try:
+        return read(source)
+    except (FormatError, UnsupportedError):
+        return None
 
 
 def check(path: str) -> Contents:

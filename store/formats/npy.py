@@ -93,7 +93,9 @@ def row_blocks(source: Source, header: Header, rows: int) -> Iterator[bytes]:
             data = bytearray()
             for column in range(header.row_bytes // item):
                 data += source.read(header.offset + (column * total + first) * item, taken * item)
-        yield np.frombuffer(data, f"V{item}").reshape((taken, *header.shape[1:]), order="F").tobytes()
+        yield (
+            np.frombuffer(data, f"V{item}").reshape((taken, *header.shape[1:]), order="F").tobytes()
+        )
 
 
 def as_tensor(name: str, header: Header, base: int = 0, member: str | None = None) -> Tensor:

@@ -40,6 +40,7 @@ class Contents(NamedTuple):
     format: str
     tensors: list[Tensor]
     fields: dict[str, Any]
+    opaque: tuple[str, ...] = ()  # top-level keys whose values are no plain data
 
 
 def is_shape(shape: object) -> bool:

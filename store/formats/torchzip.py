@@ -48,12 +48,15 @@ def read(archive: Zip) -> Contents:
         if tensor := _tensor(archive, folder, name, call):
             name = f"{name}#{len(tensors)}" if name in tensors else name
             tensors[name] = tensor._replace(name=name)
-    fields = {}
+    fields, opaque = {}, []
     for key, item in value.items() if isinstance(value, dict) else ():
-        if isinstance(key, str) and len(fields) < 1000:
+        if isinstance(key, str) and len(fields) + len(opaque) < 1000:
             plain = _plain(item, [_MAX_PLAIN_VALUES // min(len(value), 100)], 0)
-            fields |= {} if plain is _NOT_PLAIN else {key: plain}
-    return Contents("torch", list(tensors.values()), fields)
+            if plain is _NOT_PLAIN:
+                opaque.append(key)
+            else:
+                fields[key] = plain
+    return Contents("torch", list(tensors.values()), fields, tuple(opaque))
 
 
 def _storage(identity: Any) -> tuple[str, str, int] | None:
@@ -82,11 +85,21 @@ def _tensor_calls(value: Any) -> Iterator[tuple[str, Call]]:
             inner = [Call(item.args[0], item.args[2])] if is_subclass else item.args[:16]
             children = [(None, child) for child in (*inner, item.state, item.items)]
         else:
-            children = list(item.items() if isinstance(item, dict) else enumerate(item)) if isinstance(item, dict | list | tuple) else []
+            children = (
+                list(item.items() if isinstance(item, dict) else enumerate(item))
+                if isinstance(item, dict | list | tuple)
+                else []
+            )
         for key, child in reversed(children):
             if isinstance(child, Call | dict | list | tuple):
-                is_named = isinstance(key, str | int) and key not in ("_modules", "_parameters", "_buffers")
-                path = f"{name}.{str(key)[:_MAX_NAME_CHARS]}".removeprefix(".") if is_named else name
+                is_named = isinstance(key, str | int) and key not in (
+                    "_modules",
+                    "_parameters",
+                    "_buffers",
+                )
+                path = (
+                    f"{name}.{str(key)[:_MAX_NAME_CHARS]}".removeprefix(".") if is_named else name
+                )
                 stack.append((path[:_MAX_NAME_CHARS], child, depth + 1))
 
 
@@ -97,7 +110,9 @@ def _tensor(archive: Zip, folder: str, name: str, call: Call) -> Tensor | None:
     member = f"{folder}data/{storage[1]}" if storage else ""
     if not storage or member not in archive.members:
         return None
-    if not (is_shape([start]) and is_shape(shape) and is_shape(strides)) or len(shape) != len(strides):
+    if not (is_shape([start]) and is_shape(shape) and is_shape(strides)) or len(shape) != len(
+        strides
+    ):
         raise FormatError(f"its tensor {name!r} has no valid shape")
     dtype = storage[0]
     if call.name.endswith("_v3") and len(call.args) > 6 and isinstance(call.args[6], Name):
@@ -120,6 +135,8 @@ def _plain(value: Any, budget: list[int], depth: int) -> Any:
         return _NOT_PLAIN
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, Call) and value.name == "torch.torch_version.TorchVersion" and value.args:
+        return _plain(value.args[0], budget, depth + 1)
     if not isinstance(value, dict | list | tuple):
         return _NOT_PLAIN
     items = []

@@ -57,8 +57,16 @@ def _as_format_errors() -> Iterator[None]:
         yield
     except (FormatError, UnsupportedError):
         raise
-    except (zipfile.BadZipFile, zlib.error, struct.error, ValueError, EOFError, OverflowError,
-            NotImplementedError, OSError) as error:
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        struct.error,
+        ValueError,
+        EOFError,
+        OverflowError,
+        NotImplementedError,
+        OSError,
+    ) as error:
         if isinstance(error, OSError) and error.errno:
             raise
         raise FormatError(f"it is not a whole zip ({str(error)[:80]})") from None

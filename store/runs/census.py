@@ -17,7 +17,9 @@ from runstow.store.source import Source, open_file, read_small
 
 JOURNAL, METADATA, RUN_MANIFEST = "_metadata.jsonl", "_metadata.npy", "run_manifest.json"
 MAX_ROWS = 10_000_000
-CHUNK = re.compile(r"(?P<field>.+)_(?:batch|chunk)(?P<index>[0-9]+)(?P<temp>\.tmp)?\.npy", re.DOTALL)
+CHUNK = re.compile(
+    r"(?P<field>.+)_(?:batch|chunk)(?P<index>[0-9]+)(?P<temp>\.tmp)?\.npy", re.DOTALL
+)
 LAYER = re.compile(r"l[0-9]+_census_raw")
 _RANDOM_SCRATCH = re.compile(rf"({LAYER.pattern})_[a-z0-9_]{{8}}")
 _BETWEEN = re.compile(r"[ \t\r\n]*")
@@ -68,7 +70,9 @@ class Scratch:
     def leading(self, name: str) -> list[Chunk]:
         """A field's chunks up to its first missing or torn one."""
         pairs = enumerate(self.chunks[name])
-        return [c for _, c in itertools.takewhile(lambda p: p[1].header and p[1].index == p[0], pairs)]
+        return [
+            c for _, c in itertools.takewhile(lambda p: p[1].header and p[1].index == p[0], pairs)
+        ]
 
     def header(self, name: str) -> npy.Header:
         return next(chunk.header for chunk in self.chunks[name] if chunk.header)
@@ -102,7 +106,9 @@ class Scratch:
             kinds = sorted({f"{header.dtype} {header.shape[1:]}" for header in headers})
             if len(kinds) > 1:
                 raise AmbiguousError(f"the chunks of {name} disagree: {' and '.join(kinds[:2])}")
-        in_fields = min((sum(c.rows for c in self.leading(name)) for name in self.chunks), default=0)
+        in_fields = min(
+            (sum(c.rows for c in self.leading(name)) for name in self.chunks), default=0
+        )
         if self.metadata_problem and self.metadata_rows < in_fields:
             raise AmbiguousError(self.metadata_problem)
         rows = min(in_fields, self.metadata_rows)

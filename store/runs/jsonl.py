@@ -17,7 +17,9 @@ DECODER = json.JSONDecoder(parse_int=lambda text: int(text) if len(text) < 4000 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _STRING_BODY = r'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
 _STRING = re.compile(_STRING_BODY + '"')
-_SCALAR = re.compile(r"(?:-?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|Infinity)|true|false|null|NaN)(?![\w.])")
+_SCALAR = re.compile(
+    r"(?:-?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|Infinity)|true|false|null|NaN)(?![\w.])"
+)
 _TORN_TOKEN = re.compile(_STRING_BODY + r"(?:\\(?:u[0-9a-fA-F]{0,3})?)?|[-+.0-9a-zA-Z]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -82,7 +84,9 @@ def judge(raw: bytes, number: int = 1, offset: int = 0) -> Line:
     except RecursionError:
         return line._replace(problem="it is nested too deeply to read")
     if raw.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
-        return line._replace(problem="it starts with a byte order mark (BOM); save it as plain UTF-8")
+        return line._replace(
+            problem="it starts with a byte order mark (BOM); save it as plain UTF-8"
+        )
     body = raw if line.is_tail else raw[:-1].removesuffix(b"\r")
     stretches = re.split(r"\0+", body.decode(errors="surrogateescape"))
     found: list[tuple[Any, str]] = []

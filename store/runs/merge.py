@@ -66,7 +66,11 @@ def _half_bits(values: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         halves = values.astype(_HALF)
     bits = halves.view("<u2")
-    if bits.size and (bits & 0x7FFF).max() >= 0x7C00 and (np.isinf(halves) & np.isfinite(values)).any():
+    if (
+        bits.size
+        and (bits & 0x7FFF).max() >= 0x7C00
+        and (np.isinf(halves) & np.isfinite(values)).any()
+    ):
         raise OverflowError
     return bits
 
@@ -112,12 +116,16 @@ def overlap(path: str, scratch: Scratch) -> Overlap:
         archive = Zip(source)
         headers = npz.headers(archive)
         described = headers.pop("_metadata", None)
-        rows = min((header.shape[0] if header.shape else 0 for header in headers.values()), default=0)
+        rows = min(
+            (header.shape[0] if header.shape else 0 for header in headers.values()), default=0
+        )
         contained, agrees = set(), described is not None
         if described:
             ours, theirs = scratch.metadata(), census.metadata_rows(archive.open(census.METADATA))
             pairs = zip(itertools.islice(ours, scratch.metadata_rows), theirs, strict=False)
-            agrees = all(one == other or _canonical(one) == _canonical(other) for one, other in pairs)
+            agrees = all(
+                one == other or _canonical(one) == _canonical(other) for one, other in pairs
+            )
         for name, chunks in scratch.chunks.items():
             header = headers.get(name)
             if header is None or not header.shape or header.dtype.hasobject:

@@ -1,0 +1,1 @@
+"""The `runstow` command: parse, call, print."""

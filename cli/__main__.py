@@ -1,0 +1,3 @@
+from runstow.cli.main import main
+
+main()

@@ -1,0 +1,89 @@
+"""put, resolve, cat and get."""
+
+import sys
+from typing import Any
+
+import click
+
+from runstow.cli import options, output
+from runstow.cli.options import command, json_option, ref_argument
+
+
+@command("put model.safetensors --ref gpt/best --meta step=1200", "put results/ --from data/tokens")
+@click.argument("path", type=options.PATH)
+@click.option("--ref", metavar="NAME", shell_complete=options.complete_ref, help="The ref to move.")
+@options.message_option
+@options.meta_option
+@click.option("--from", "inputs", metavar="SPEC", multiple=True, help="What it was made from.")
+@click.option("--name", help="The file name that resolve gives it.")
+@json_option
+def put(
+    path: str,
+    ref: str | None,
+    message: str,
+    meta: tuple[tuple[str, Any], ...],
+    inputs: tuple[str, ...],
+    name: str | None,
+    as_json: bool,
+) -> None:
+    """Store a file, a directory or stdin (-); print the hash.
+
+    Once the hash is printed, the content survives a kill or a power cut. Without --ref it is kept
+    until `runstow rm HASH`.
+    """
+    source = sys.stdin.buffer if path == "-" else path
+    with output.progress("storing"):
+        digest = options.store().put(
+            source, ref, message=message, meta=dict(meta), name=name, made_from=inputs
+        )
+    output.json_lines([{"hash": digest, "ref": ref}]) if as_json else output.line(digest)
+
+
+@command(
+    "resolve gpt/best",
+    "resolve 'runs/gpt/checkpoints@{step=1200}'",
+    "resolve 9f2c41d7//config.json",
+)
+@ref_argument("spec")
+@click.option("--hash", "hash_only", is_flag=True, help="Print the hash instead.")
+@click.option("--verify", is_flag=True, help="Hash every byte first.")
+@json_option
+def resolve(spec: str, hash_only: bool, verify: bool, as_json: bool) -> None:
+    """Print a read-only local path for SPEC.
+
+    \b
+    SPEC is a ref, a hash, or 8 or more of its first digits. Also:
+      NAME@{2}           two moves ago
+      NAME@{3h ago}      as it was then; or @{2026-01-05 14:00}
+      NAME@{step=1200}   the newest entry with that meta value
+      SPEC//sub/path     inside a directory
+    The path stays valid for 24 hours, whatever gc or pack do.
+    """
+    store = options.store()
+    if hash_only and not verify:
+        digest, path = store.hash(spec), None
+    else:
+        view = store.resolve(spec, verify=verify)
+        # Asking again could meet a ref that has moved on.
+        digest, path = view.parent.name if len(view.parent.name) == 64 else view.name, str(view)
+    if as_json:
+        output.json_lines([{"hash": digest} | ({} if hash_only else {"path": path})])
+    else:
+        output.path(digest if hash_only or path is None else path)
+
+
+@command("cat runs/gpt/metrics.csv | tail")
+@ref_argument("spec")
+def cat(spec: str) -> None:
+    """Write a file's verified bytes to stdout."""
+    options.store().cat(spec, sys.stdout.buffer)
+
+
+@command("get 'gpt/best@{1}' previous.safetensors")
+@ref_argument("spec")
+@click.argument("destination", metavar="DEST", type=options.PATH)
+@click.option("-f", "--force", is_flag=True, help="Replace an existing file.")
+def get(spec: str, destination: str, force: bool) -> None:
+    """Make a verified, writable copy at DEST."""
+    with output.progress("copying"):
+        options.store().get(spec, destination, overwrite=force)

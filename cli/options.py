@@ -1,0 +1,90 @@
+"""Options and argument types that several commands share."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from runstow.store import Store, meta, refs
+from runstow.store.errors import InputError, RunstowError
+from runstow.store.root import Root
+from runstow.store.text import parse_duration, parse_size
+
+
+def _note_store(context: click.Context, _: click.Parameter, value: str | None) -> None:
+    if value == "":
+        raise click.BadParameter("it is empty")
+    if value:
+        context.meta["store"] = value
+
+
+store_option = click.option(
+    "--store",
+    metavar="DIR",
+    type=click.Path(readable=False),
+    expose_value=False,
+    callback=_note_store,
+    help="The store [$RUNSTOW_STORE, or ~/.local/share/runstow].",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="One JSON object a line.")
+PATH = click.Path(readable=False, allow_dash=True)
+
+
+def store_path() -> str | None:
+    path: str | None = click.get_current_context().meta.get("store")
+    return path
+
+
+def store() -> Store:
+    return Store(store_path())
+
+
+def root() -> Root:
+    return Root(store_path())
+
+
+def command(*examples: str, **settings: Any) -> Callable[[Callable[..., Any]], click.Command]:
+    """A command that takes --store, and whose help ends with examples."""
+    epilog = "\b\nExamples:\n" + "\n".join(f"  runstow {example}" for example in examples)
+    return lambda function: store_option(click.command(epilog=epilog, **settings)(function))
+
+
+class _Parsed(click.ParamType):
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise InputError(f"{text!r} is not KEY=VALUE")
+    return key, meta.parse_value(value)
+
+
+DURATION, SIZE = _Parsed("time", parse_duration), _Parsed("size", parse_size)
+message_option = click.option("-m", "--message", default="", help="A note for the log.")
+meta_option = click.option(
+    "--meta", type=_Parsed("K=V", _pair), multiple=True, help="A value to find the entry by."
+)
+
+
+def complete_ref(context: click.Context, _: click.Parameter, start: str) -> list[str]:
+    """Ref names, a folder at a time."""
+    try:
+        names = [ref.name for ref in refs.each(Root(context.meta.get("store")).open(), start)]
+    except (RunstowError, OSError):
+        return []
+    names = [name for name in names if name.isprintable()]
+    common = len(os.path.commonprefix(names))
+    return sorted({name[: name.find("/", common) + 1] or name for name in names})
+
+
+def ref_argument(name: str, **settings: Any) -> Callable[[Any], Any]:
+    return click.argument(name, shell_complete=complete_ref, **settings)

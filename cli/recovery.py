@@ -1,0 +1,245 @@
+"""recover, finalize, run, repairs and undo."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import click
+
+from runstow.cli import options, output
+from runstow.cli.options import DURATION, SIZE, command, json_option
+from runstow.store import pulse
+from runstow.store.errors import describe
+from runstow.store.text import count
+from runstow.watcher import repairs as journal
+from runstow.watcher import watches
+from runstow.watcher.findings import Outcome
+from runstow.watcher.settings import Config, Mode, Watch
+
+_OWN_FAILURE = 125
+_folder = click.argument("folder", metavar="DIR", type=options.PATH)
+_name = click.option("--name", help="What its refs start with, outside a watch [DIR's name].")
+_keep_dtype = click.option(
+    "--keep-dtype", is_flag=True, default=None, help="Keep float32 census fields as they are."
+)
+_min_free = click.option(
+    "--min-free", type=SIZE, help="Store nothing that would leave less disk [1GB or more]."
+)
+_retry = click.option("--retry", is_flag=True, help="Make repairs again that were undone.")
+
+
+def _watch(folder: str, name: str | None = None, **settings: Any) -> Watch:
+    watch = watches.around(options.root(), folder, name)
+    return dataclasses.replace(watch, **{k: v for k, v in settings.items() if v is not None})
+
+
+def _shown(path: str) -> str:
+    inside = os.getcwd().rstrip("/") + "/"
+    return path.removeprefix(inside)
+
+
+def _print(outcome: Outcome, write: Callable[[str], None] = output.line) -> None:
+    if outcome.text and outcome.rule != "context":
+        what = (
+            outcome.text if outcome.state == "stored" else f"{_shown(outcome.path)}: {outcome.text}"
+        )
+        write(f"{outcome.state:<9}  {what}" + (f"  [{outcome.id[:12]}]" if outcome.id else ""))
+        if outcome.command:
+            write(f"{'':<9}  $ {outcome.command}")
+
+
+def _report(outcomes: Iterable[Outcome], doing: str, as_json: bool, if_none: str) -> None:
+    with output.progress(doing):
+        # Lines would tear the bar, so on a terminal they follow it.
+        outcomes = list(outcomes) if sys.stderr.isatty() else outcomes
+    seen = []
+    for outcome in (outcome for outcome in outcomes if outcome.text):
+        seen.append(outcome)
+        output.json_lines([outcome.to_json()]) if as_json else _print(outcome)
+    if not as_json and (small := sum(outcome.rule == "context" for outcome in seen)):
+        output.line(f"{'stored':<9}  {count(small, 'small file')}")
+    if not seen:
+        output.say(if_none)
+    sys.stdout.flush()
+    if any(outcome.is_left for outcome in seen):
+        sys.exit(output.ATTENTION)
+
+
+@command("recover runs/llama", "recover runs/llama --writer-gone --dry-run")
+@_folder
+@click.option(
+    "--writer-gone",
+    is_flag=True,
+    help="The job is dead: don't wait. A live one is still left alone.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
+@click.option("--no-ingest", is_flag=True, help="Repair only; store no artifacts.")
+@_retry
+@_name
+@click.option("--stall-after", type=DURATION, help="Quiet time before a harmless repair [5m].")
+@click.option("--abandon-after", type=DURATION, help="Quiet time before any other repair [6h].")
+@_keep_dtype
+@_min_free
+@json_option
+def recover(
+    folder: str,
+    writer_gone: bool,
+    dry_run: bool,
+    no_ingest: bool,
+    retry: bool,
+    name: str | None,
+    min_free: int | None,
+    as_json: bool,
+    **settings: Any,
+) -> None:
+    """Repair what dead jobs left in DIR, then store artifacts.
+
+    What a repair removes goes into the store, and `runstow undo` brings it back for 30 days.
+    """
+    from runstow.watcher.recovery import Pass
+
+    mode = Mode(
+        writer_gone, dry_run, retry, ingest=not no_ingest, workers=pulse.cores(), min_free=min_free
+    )
+    outcomes = Pass(options.root(), _watch(folder, name, **settings), mode).run(
+        os.path.realpath(folder)
+    )
+    _report(
+        outcomes,
+        "recovering",
+        as_json,
+        "nothing to repair" + ("" if dry_run or no_ingest else ", and nothing new to store"),
+    )
+
+
+@command("finalize runs/llama/census", "finalize runs/llama/census --workers 4 --keep-dtype")
+@_folder
+@click.option(
+    "--workers",
+    type=click.IntRange(0, 64),
+    default=0,
+    metavar="N",
+    help="Layers at once [one a core, up to 8].",
+)
+@_keep_dtype
+@click.option(
+    "--allow-pickle", is_flag=True, help="Merge object arrays too. This runs their pickles."
+)
+@_retry
+@json_option
+def finalize(
+    folder: str,
+    workers: int,
+    keep_dtype: bool | None,
+    allow_pickle: bool,
+    retry: bool,
+    as_json: bool,
+) -> None:
+    """Merge the census layers in DIR now, without storing them."""
+    from runstow.watcher.recovery import Pass
+
+    mode = Mode(
+        True,
+        retry=retry,
+        ingest=False,
+        finalize=True,
+        allow_pickle=allow_pickle,
+        workers=workers or pulse.cores(),
+    )
+    outcomes = Pass(options.root(), _watch(folder, keep_dtype=keep_dtype), mode).run(
+        os.path.realpath(folder)
+    )
+    _report(outcomes, "finalizing", as_json, "no layer is left to finalize")
+
+
+class _RunCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:  # 2 could be the job's own status
+            output.say(f"runstow: {error.format_message().rstrip('.')}; see `runstow run --help`")
+            sys.exit(_OWN_FAILURE)
+
+
+@command("run runs/gpt -- python train.py --resume", cls=_RunCommand)
+@_folder
+@click.argument("job", metavar="-- COMMAND...", nargs=-1, required=True)
+@_name
+@click.option("--force", is_flag=True, help="Start the job even if its resume point is unsafe.")
+@click.option(
+    "--keep-last",
+    type=click.IntRange(1),
+    default=3,
+    metavar="N",
+    help="Entries to keep for each ref [3].",
+)
+@_min_free
+def run(
+    folder: str,
+    job: tuple[str, ...],
+    name: str | None,
+    force: bool,
+    keep_last: int,
+    min_free: int | None,
+) -> None:
+    """Recover DIR, run a job while storing, and recover again.
+
+    Signals and the exit status pass through. runstow's own failures exit 125; a command that can't
+    be started exits 126, or 127 if it is not found. With a remote, it pushes as well.
+    """
+    from runstow.cli.agent import log_to_stderr
+    from runstow.store.remotes import origin
+    from runstow.watcher.job import Job, StartError
+
+    def say(outcome: Outcome) -> None:
+        _print(outcome, lambda text: output.say(f"runstow: {text}"))
+
+    log_to_stderr("runstow: ")
+    try:
+        if not os.path.lexists(folder):
+            os.makedirs(folder, exist_ok=True)
+        root = options.root()
+        config = Config(keep_last=keep_last, min_free=min_free, remote=origin.configured(root))
+        status = Job(root, _watch(folder, name), os.path.realpath(folder), config, say).run(
+            list(job), force
+        )
+    except Exception as error:
+        output.say(f"runstow: {describe(error)}")
+        sys.exit(error.status if isinstance(error, StartError) else _OWN_FAILURE)
+    output.die_of(-status) if status < 0 else sys.exit(status)
+
+
+@command("repairs", "repairs runs/llama --json")
+@click.argument("folder", metavar="[DIR]", type=options.PATH, default="/")
+@json_option
+def repairs(folder: str, as_json: bool) -> None:
+    """List what was repaired and why, newest first."""
+    found = journal.within(options.root().open(), os.path.realpath(folder))
+    found = [repair for repair in found if not repair.record.get("undoes")]
+    if as_json:
+        output.json_lines(repair.to_json() for repair in found)
+        return
+    for repair in found:
+        record, state = repair.record, "" if repair.state == "done" else f"  ({repair.state})"
+        output.line(
+            f"{repair.id}  {output.local_time(record['time'])}  {_shown(record['path'])}{state}"
+        )
+        output.line(f"    {record['summary']}")
+
+
+@command("undo runs/llama", "undo runs/llama --id 3fa9c2d1")
+@_folder
+@click.option(
+    "--id", "repair_id", metavar="ID", help="Only this repair, as `runstow repairs` lists it."
+)
+@json_option
+def undo(folder: str, repair_id: str | None, as_json: bool) -> None:
+    """Take back the last pass that changed DIR, or one repair.
+
+    The repair is not made again until its files change, or `runstow recover --retry` is run.
+    """
+    from runstow.watcher.undo import undo as take_back
+
+    _report(take_back(options.root(), folder, repair_id), "undoing", as_json, "nothing to undo")

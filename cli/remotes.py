@@ -1,0 +1,69 @@
+"""push, pull and remote."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+import click
+
+from runstow.cli import options, output
+from runstow.cli.options import command, json_option, ref_argument
+from runstow.store.remotes import origin
+from runstow.store.text import count, show_size
+
+if TYPE_CHECKING:
+    from runstow.store.remotes.content import Transferred
+
+
+def _print(verb: str, result: "Transferred", as_json: bool) -> None:
+    if as_json:
+        output.json_lines([dataclasses.asdict(result)])
+    else:
+        objects = f"{count(result.objects, 'object')} ({show_size(result.bytes)})"
+        output.line(f"{verb} {objects} and {count(result.records, 'record')}")
+    output.finish(result.problems)
+
+
+@command("push s3://bucket/runstow", "push file:///mnt/shared/store runs/gpt")
+@click.argument("url", required=False)
+@ref_argument("prefix", default="")
+@json_option
+def push(url: str | None, prefix: str, as_json: bool) -> None:
+    """Copy refs and content to object storage or another store.
+
+    URL is s3://, gs://, az://, file:// or a path; by default, the configured remote. Credentials
+    come from AWS_ACCESS_KEY_ID and its like.
+    """
+    with output.progress("pushing"):
+        result = options.store().push(url, prefix)
+    _print("pushed", result, as_json)
+
+
+@command("pull s3://bucket/runstow runs/gpt", "pull s3://bucket/runstow --refs-only")
+@click.argument("url", required=False)
+@ref_argument("prefix", default="")
+@click.option("--refs-only", is_flag=True, help="Fetch content later, when it is asked for.")
+@json_option
+def pull(url: str | None, prefix: str, refs_only: bool, as_json: bool) -> None:
+    """Copy refs and content from object storage or another store."""
+    with output.progress("pulling"):
+        result = options.store().pull(url, prefix, refs_only=refs_only)
+    _print("pulled", result, as_json)
+
+
+@command("remote s3://bucket/runstow", "remote --unset")
+@click.argument("url", required=False)
+@click.option("--unset", is_flag=True, help="Forget it.")
+def remote(url: str | None, unset: bool) -> None:
+    """Show or set where missing content is fetched from.
+
+    $RUNSTOW_REMOTE goes before what is recorded here.
+    """
+    if url and unset:
+        raise click.UsageError("give a URL or --unset, not both")
+    if url or unset:
+        origin.configure(options.root(), url)
+    elif found := origin.configured(options.root()):
+        origin.require_no_secret(found)
+        output.line(found)
+    else:
+        output.say("no remote is configured")

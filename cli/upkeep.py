@@ -1,0 +1,124 @@
+"""init, verify, gc and pack."""
+
+import dataclasses
+import sys
+
+import click
+
+from runstow.cli import options, output
+from runstow.cli.options import DURATION, command, json_option, ref_argument
+from runstow.store.text import count, show_size
+
+
+@command("init --store /data/team-store --shared")
+@click.option("--shared", is_flag=True, help="Open it to the group that owns its directory.")
+def init(shared: bool) -> None:
+    """Create the store now; any first write would too."""
+    store = options.store()
+    store.init(shared=shared)
+    output.path(str(store.path))
+
+
+@command("verify", "verify --repair")
+@click.option(
+    "--repair",
+    is_flag=True,
+    help="Quarantine damage, and heal it from run directories or the remote.",
+)
+@json_option
+def verify(repair: bool, as_json: bool) -> None:
+    """Hash all that is stored, and name the refs that are hit."""
+    with output.progress("verifying"):
+        result = options.store().verify(repair=repair)
+    if as_json:
+        totals = {"objects": result.objects, "bytes": result.bytes, "leftovers": result.leftovers}
+        output.json_lines(
+            [
+                *map(dataclasses.asdict, result.problems),
+                {"state": "summary", "sound": result.is_sound} | totals,
+            ]
+        )
+    else:
+        for problem in result.problems:
+            what = problem.what if problem.kind == "log" else problem.what[:12]
+            output.line(f"{problem.state}  {problem.kind} {what}: {problem.why}")
+            for spec in problem.refs:
+                output.line(f"    {spec}")
+        harmless = (
+            f"; {count(result.leftovers, 'harmless leftover')} for gc" if result.leftovers else ""
+        )
+        verdict = "all sound" if result.is_sound else "there is damage"
+        output.line(
+            f"{count(result.objects, 'object')}, {show_size(result.bytes)}: {verdict}{harmless}"
+        )
+    sys.stdout.flush()
+    if not result.is_sound:
+        output.say(
+            "put the content again to heal it"
+            if repair
+            else "`runstow verify --repair` heals what it can"
+        )
+        sys.exit(output.ATTENTION)
+
+
+@command("gc", "gc runs/gpt --keep-last 2 --keep-within 14d --dry-run")
+@ref_argument("prefix", default="")
+@click.option(
+    "--keep-last",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Expire all but each ref's newest N entries.",
+)
+@click.option(
+    "--keep-within", type=DURATION, help="Expire entries older than this. With both, either keeps."
+)
+@click.option(
+    "--grace", type=DURATION, default="24h", help="Spare what was resolved or removed since [24h]."
+)
+@click.option("--dry-run", is_flag=True, help="Say what would be freed, and change nothing.")
+@json_option
+def gc(
+    prefix: str,
+    keep_last: int | None,
+    keep_within: float | None,
+    grace: float,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Expire old entries at or below PREFIX, and free space.
+
+    A ref's head never expires. Without --keep-last or --keep-within, only removed refs do.
+    """
+    result = options.store().gc(
+        prefix, keep_last=keep_last, keep_within=keep_within, grace=grace, dry_run=dry_run
+    )
+    if as_json:
+        output.json_lines([dataclasses.asdict(result) | {"dry_run": dry_run}])
+        return
+    expire, free = ("would expire", "free") if dry_run else ("expired", "freed")
+    things = (
+        f"{count(result.objects_removed, 'object')}, {count(result.leftovers_removed, 'leftover')}"
+    )
+    output.line(
+        f"{expire} {count(result.entries_expired, 'entry')} and {free} {show_size(result.bytes_freed)} ({things})"
+    )
+    if result.bytes_in_grace:
+        output.line(f"{show_size(result.bytes_in_grace)} more is in its grace period")
+
+
+@command("pack", "pack runs/gpt --all")
+@ref_argument("prefix", default="")
+@click.option("--all", "everything", is_flag=True, help="Heads and recently resolved files too.")
+@json_option
+def pack(prefix: str, everything: bool, as_json: bool) -> None:
+    """Shrink the store. Hashes and bytes stay the same."""
+    with output.progress("packing"):
+        result = options.store().pack(prefix, everything=everything)
+    if as_json:
+        output.json_lines([dataclasses.asdict(result)])
+    elif result.files:
+        sizes = f"{show_size(result.bytes_before)} to {show_size(max(0, result.bytes_after))}"
+        output.line(f"packed {count(result.files, 'file')} from {sizes}")
+    else:
+        output.line("nothing to pack" + ("" if everything else "; --all takes heads too"))
+    output.finish(result.problems)

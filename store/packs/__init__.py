@@ -1,0 +1,1 @@
+"""Packed blobs: a recipe for each file, and compressed pieces that files share."""

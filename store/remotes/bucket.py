@@ -1,0 +1,245 @@
+"""Object storage as the end of a transfer. No object is ever overwritten with other content."""
+
+import itertools
+import os
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+import obstore
+from obstore import exceptions
+from obstore.store import from_url
+
+from runstow.store import disk, pulse, records
+from runstow.store.batch import Batch
+from runstow.store.errors import InputError, NotFoundError, RemoteError
+from runstow.store.remotes import ends, origin
+from runstow.store.remotes.ends import Receiver, Versions
+from runstow.store.source import Source, check_range, open_file
+
+_PART_BYTES = 8 << 20
+_MOST_PARTS = 9000  # S3 takes 10,000, of at least 5 MiB each
+_SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
+_RETRIES: Any = {
+    "max_retries": 12,
+    "retry_timeout": timedelta(seconds=90),
+    "backoff": {
+        "init_backoff": timedelta(seconds=0.2),
+        "max_backoff": timedelta(seconds=4),
+        "base": 2,
+    },
+}
+_LOG = re.compile(r"logs/(.+/[0-9a-f]{32})/([0-9A-Za-z]{1,64})\.([0-9T.Z-]{27})\.jsonl")
+_OBJECT = re.compile(r"([0-9a-f]{64})(?:\.([0-9a-f]{64}))?")
+_SECRET = re.compile("KEY|SECRET|TOKEN|PASSWORD|SAS|CREDENTIAL")
+
+
+def redacted(text: str) -> str:
+    for name, value in os.environ.items():
+        if (
+            len(value) >= 4
+            and name.startswith(("AWS_", "AZURE_", "GOOGLE_"))
+            and _SECRET.search(name)
+        ):
+            text = text.replace(value, f"${name}")
+    return re.sub(r"(?<=://)[^/\s]*:[^/\s]*@|\?[^\s\"]+", "", text)
+
+
+class Bucket:
+    has_whole_trees = True
+
+    def __init__(self, url: str) -> None:
+        origin.require_no_secret(url)
+        if urlsplit(url).scheme not in _SCHEMES:
+            raise InputError(f"{url} is no remote: use s3://, gs://, az://, file:// or a path")
+        self.name = url
+        endpoints = (
+            value for name, value in os.environ.items() if re.match("(AWS|AZURE)_.*ENDPOINT", name)
+        )
+        options: Any = {"timeout": "10m", "read_timeout": "60s"}
+        options |= {"allow_http": True} if any(e.startswith("http://") for e in endpoints) else {}
+        with self._errors():
+            self._store = from_url(url, client_options=options, retry_config=_RETRIES)
+        self._logs: dict[tuple[str, str], list[str]] = {}
+        # By folder, then by hash: the size of each form, under its base.
+        self._listed: dict[str, dict[str, dict[str | None, int]]] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, FileNotFoundError, PermissionError) as error:
+            text = redacted(" ".join(str(error).partition("\n\nDebug source")[0].split()))
+            kind = (
+                NotFoundError
+                if isinstance(error, FileNotFoundError | exceptions.NotFoundError)
+                else RemoteError
+            )
+            raise kind(f"{self.name}: {text[:400]}") from None
+
+    def _list(self, folder: str) -> Iterator[tuple[str, int]]:
+        with self._errors():
+            for page in obstore.list(self._store, folder, chunk_size=1000):
+                pulse.beat()
+                yield from ((item["path"], item["size"]) for item in page)
+
+    def versions(self, prefix: str) -> Versions:
+        start, found = "logs/" + (ends.readable_key(prefix) if prefix else ""), Versions()
+        logs: dict[tuple[str, str], list[str]] = {}
+        for path, _ in self._list(start.rpartition("/")[0]):
+            if (match := _LOG.fullmatch(path)) and path.startswith(start):
+                logs.setdefault((match[1], match[2]), []).append(path)
+                time = match[3][:11] + match[3][11:].replace("-", ":")
+                found.setdefault(match[1], {})[match[2]] = max(
+                    time, found.get(match[1], {}).get(match[2], "")
+                )
+        self._logs |= logs
+        return found
+
+    def log_file(self, key: str, store: str, batch: Batch) -> str | None:
+        for _ in range(5):
+            if not (paths := self._logs.get((key, store))):
+                return None
+            try:
+                with self._errors(), disk.new_file(temp := batch.temp(), 0o600, sync=False) as sink:
+                    for block in obstore.get(self._store, max(paths)).stream():
+                        disk.write_all(sink.fd, bytes(block), sink.size)
+                        sink.size += len(block)
+                return temp
+            except NotFoundError:  # a newer version has taken its place
+                listed = (path for path, _ in self._list(f"logs/{key}"))
+                self._logs[key, store] = [
+                    p for p in listed if (m := _LOG.fullmatch(p)) and m[2] == store
+                ]
+        raise RemoteError(f"{self.name}: a log keeps changing; try again")
+
+    def extend_log(
+        self, name: str, store: str, old: str | None, lines: list[bytes], needs: set[str]
+    ) -> None:
+        """Each version of a log has its own key, so a slow push can't undo a quick one."""
+        key, time = ends.key_of(name), (records.decode(lines[-1][:-1]) or {})["time"]
+        path, size = f"logs/{key}/{store}.{time.replace(':', '-')}.jsonl", sum(map(len, lines))
+        if old:
+            with open_file(old) as source:
+                self._put(path, itertools.chain(source.blocks(), lines), source.size + size)
+        else:
+            self._put(path, lines, size)
+        for earlier in self._logs.pop((key, store), ()):
+            with suppress(RemoteError, NotFoundError), self._errors():  # it only takes space
+                if earlier < path:
+                    obstore.delete(self._store, earlier)
+
+    def _put(self, path: str, blocks: Iterable[bytes], size: int) -> None:
+        failures: list[BaseException] = []
+
+        def counted() -> Iterator[bytes]:
+            try:
+                for block in blocks:
+                    pulse.beat(len(block))
+                    yield block
+            except BaseException as error:  # obstore would turn it into one of its own
+                failures.append(error)
+                raise
+
+        part = max(_PART_BYTES, size // _MOST_PARTS + 1)
+        try:
+            with self._errors():
+                body = b"".join(counted()) if size <= part else counted()
+                obstore.put(self._store, path, body, chunk_size=part, max_concurrency=3)
+        except Exception:
+            if failures:
+                raise failures[0] from None
+            raise
+
+    def _forms(self, area: str, fan: str) -> dict[str, dict[str | None, int]]:
+        folder = f"{area}/{fan}"
+        with self._locks.setdefault(folder, threading.Lock()):
+            if folder not in self._listed:
+                forms: dict[str, dict[str | None, int]] = {}
+                for path, size in self._list(folder):
+                    if match := _OBJECT.fullmatch(path.removeprefix(f"{folder}/")):
+                        forms.setdefault(match[1], {})[match[2]] = size
+                self._listed[folder] = forms
+        return self._listed[folder]
+
+    def hashes(self, area: str, prefix: str) -> set[str]:
+        return {digest for digest in self._forms(area, prefix[:2]) if digest.startswith(prefix)}
+
+    def has(self, area: str, digest: str) -> bool:
+        return digest in self._forms(area, digest[:2])
+
+    def _shortest_base(self, digest: str) -> str | None:
+        """Nodes may have packed one piece against different bases. The shortest chain has no circle."""
+        level = {base: base for base in self._forms("pieces", digest[:2]).get(digest, {})}
+        seen = {digest}
+        while level and None not in level:
+            seen |= set(filter(None, level))
+            deeper = (
+                (b, first)
+                for p, first in level.items()
+                if p
+                for b in self._forms("pieces", p[:2]).get(p, {})
+            )
+            level = {base: first for base, first in deeper if base not in seen}
+        if not level:
+            raise NotFoundError(f"{self.name} lacks the piece {digest[:12]}, or its base")
+        return level[None]
+
+    def open(self, area: str, digest: str) -> closing[Source]:
+        base = self._shortest_base(digest) if area == "pieces" else None
+        if not self.has(area, digest):
+            raise NotFoundError(f"{digest[:12]} is not in {self.name}")
+        return closing(
+            _Object(self, _path(area, digest, base), self._forms(area, digest[:2])[digest][base])
+        )
+
+    def get_range(self, path: str, offset: int, length: int) -> bytes:
+        with self._errors():
+            return (
+                bytes(obstore.get_range(self._store, path, start=offset, length=length))
+                if length
+                else b""
+            )
+
+    @contextmanager
+    def receiving(self) -> Iterator[Receiver]:
+        yield self._receive
+
+    def _receive(self, area: str, digest: str, source: Source, base: str | None) -> None:
+        path = _path(area, digest, base)
+        try:
+            self._put(path, ends.checked(area, digest, source), source.size)
+        except (RemoteError, NotFoundError):
+            if source.size <= _PART_BYTES:
+                raise
+            # A server that restarts may forget a multipart upload, which no retry of a part mends.
+            self._put(path, ends.checked(area, digest, source), source.size)
+        self._forms(area, digest[:2]).setdefault(digest, {})[base] = source.size
+
+
+def _path(area: str, digest: str, base: str | None) -> str:
+    return f"{area}/{digest[:2]}/{digest}" + (f".{base}" if base else "")
+
+
+class _Object:
+    def __init__(self, bucket: Bucket, path: str, size: int) -> None:
+        self._bucket, self._path, self.size = bucket, path, size
+
+    def read(self, offset: int, length: int) -> bytes:
+        check_range(self, offset, length)
+        return self._bucket.get_range(self._path, offset, length)
+
+    def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
+        end = self.size if length is None else offset + length
+        starts = range(offset, end, _PART_BYTES)
+        yield from pulse.in_parallel(
+            lambda at: self.read(at, min(_PART_BYTES, end - at)), starts, min(2, len(starts))
+        )
+
+    def close(self) -> None:
+        """Each range is a request of its own."""

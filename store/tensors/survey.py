@@ -1,0 +1,86 @@
+"""`show`: what a stored file or tree holds."""
+
+from typing import Any
+
+import numpy as np
+
+from runstow.store import meta, objects, search
+from runstow.store.errors import InputError
+from runstow.store.formats import detect
+from runstow.store.formats.tensor import Tensor
+from runstow.store.root import Root
+from runstow.store.source import Source
+from runstow.store.specs import Found
+from runstow.store.tensors import values
+
+
+def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
+    node = found.node
+    shown: dict[str, Any] = {
+        "hash": node.hash,
+        "kind": node.kind,
+        "name": node.name,
+        "size": node.size,
+    }
+    if found.entry:
+        record = found.entry.record
+    else:
+        own = (h.entry.to_json() for _, h in search.holders(root, {node.hash}))
+        record = next((record for record in own if record.get("from")), {})
+    shown |= {"meta": record.get("meta", {}), "from": record.get("from", [])}
+    if node.kind == "file":
+        with objects.open_blob(root, node.hash) as source:
+            return shown | _file(source, check)
+    shown["entries"], shown["problems"] = [], []
+    for path, member in objects.walk(root, node.hash):
+        if member.type != "tree" or not member.size:
+            facts = (
+                {"target": member.target}
+                if member.target
+                else {"hash": member.hash, "size": member.size}
+            )
+            shown["entries"].append({"path": path, "type": member.type} | facts)
+        if check and member.kind == "file":
+            with objects.open_blob(root, member.hash) as source:
+                shown["problems"] += [f"{path}: {text}" for text in _file(source, True)["problems"]]
+    return shown
+
+
+def _file(source: Source, check: bool) -> dict[str, Any]:
+    try:
+        contents = detect.read(source)
+    except InputError as error:
+        return {"format": None, "problems": [f"its tensors can't be read: {error}"]}
+    if contents is None:
+        return {"format": None, "problems": []}
+    tensors, problems = [], []
+    for tensor in contents.tensors:
+        facts = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        flaws = _flaws(source, tensor) if check else {}
+        tensors.append(facts | {"size": tensor.elements * tensor.item_bytes} | flaws)
+        if flaws.get("nan") or flaws.get("inf"):
+            problems.append(
+                f"{tensor.name} has {flaws['nan']:,} NaN and {flaws['inf']:,} infinite values"
+            )
+        elif flaws.get("all_zero"):
+            problems.append(f"{tensor.name} is all zeros")
+    shown = {"format": contents.format, "tensors": tensors, "fields": meta.to_json(contents.fields)}
+    fields = [t for t in contents.tensors if t.name != "_metadata" and t.shape]
+    if contents.format == "npz" and fields and any(t.name == "_metadata" for t in contents.tensors):
+        shown["rows"] = min(tensor.shape[0] for tensor in fields)
+    return shown | {"problems": problems}
+
+
+def _flaws(source: Source, tensor: Tensor) -> dict[str, Any]:
+    if not values.is_readable(tensor):
+        return {}
+    reader, nan, infinite, is_zero = values.Reader(source, tensor), 0, 0, bool(tensor.elements)
+    for box in values.boxes(tensor.shape, tensor.item_bytes):
+        numbers = values.as_numpy(reader.bits(box), tensor.dtype)
+        if numbers.dtype.kind not in "biufc":
+            return {}
+        is_zero = is_zero and not numbers.any()
+        if numbers.dtype.kind in "fc" and not np.isfinite(numbers).all():
+            nan += int(np.count_nonzero(np.isnan(numbers)))
+            infinite += int(np.count_nonzero(np.isinf(numbers)))
+    return {"nan": nan, "inf": infinite, "all_zero": is_zero}

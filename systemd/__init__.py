@@ -1,0 +1,1 @@
+"""The units and the example configuration that `runstow service install` starts from."""

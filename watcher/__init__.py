@@ -1,0 +1,1 @@
+"""Recovery and the agent. Nothing here is a public interface: use the commands."""

@@ -1,0 +1,179 @@
+"""`runstow run`: recovery before and after a job, and storing beside it, without a daemon."""
+
+import os
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from types import FrameType
+
+from runstow.store import locks, pulse
+from runstow.store.errors import ConflictError, RunstowError, describe
+from runstow.store.root import Root, path_key
+from runstow.watcher import liveness
+from runstow.watcher.chores import Chores
+from runstow.watcher.findings import Outcome
+from runstow.watcher.patrol import Patrol, log
+from runstow.watcher.recovery import Pass
+from runstow.watcher.settings import Config, Mode, Watch
+
+_FORWARDED = (
+    signal.SIGTERM,
+    signal.SIGINT,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+_ENDING = (signal.SIGTERM, signal.SIGINT)
+# Schedulers follow SIGTERM with SIGKILL, in 10 to 30 seconds.
+_SECONDS_AFTER_SIGTERM = 2
+
+
+class StartError(RunstowError):
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(describe(cause))
+        self.status = 127 if isinstance(cause, FileNotFoundError) else 126
+
+
+class Job:
+    def __init__(
+        self, root: Root, watch: Watch, folder: str, config: Config, say: Callable[[Outcome], None]
+    ) -> None:
+        self._root, self._watch, self._folder, self._config, self._say = (
+            root,
+            watch,
+            folder,
+            config,
+            say,
+        )
+        self._mode = Mode(writer_gone=True, workers=pulse.cores(), min_free=config.min_free)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._ended_by = 0
+        self._deadline = float("inf")
+
+    def run(self, command: list[str], force: bool = False) -> int:
+        """Returns the job's status; the negative of a signal's number if that is what ended it."""
+        for number in _FORWARDED:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._on_signal)
+        try:
+            with pulse.listening(self._stop_if_late), locks.gate(self._folder):
+                if not liveness.is_held(self._folder):
+                    self._require_safe(self._recover(ingest=False), force)
+                hold = locks.hold(self._folder)
+        except pulse.Stopped:
+            return -self._ended_by
+        try:
+            if self._ended_by:
+                return -self._ended_by
+            # The job inherits the hold, which therefore outlives a kill of this process.
+            os.set_inheritable(hold, True)
+            try:
+                self._child = subprocess.Popen(command, close_fds=False)
+            except OSError as error:
+                raise StartError(error) from None
+            if self._ended_by:
+                self._child.send_signal(self._ended_by)
+            status = self._accompany(self._child)
+        finally:
+            os.close(hold)
+        self._deadline = (
+            time.monotonic() + _SECONDS_AFTER_SIGTERM if self._ended_by else self._deadline
+        )
+        try:
+            with (
+                suppress(pulse.Stopped),
+                pulse.listening(self._stop_if_late),
+                locks.gate(self._folder),
+            ):
+                self._recover(ingest=True)
+        except (OSError, RunstowError) as error:
+            log.error("%s", describe(error))
+        return status
+
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
+        is_running = self._child is not None and self._child.returncode is None
+        if number in _ENDING or (self._child is None and number == signal.SIGHUP):
+            self._ended_by, self._deadline = number, time.monotonic()
+        # A terminal sends Ctrl-C to the job as well; a second one would abort its clean-up.
+        if self._child and is_running and not (number == signal.SIGINT and _is_in_foreground()):
+            with suppress(ProcessLookupError):
+                os.kill(self._child.pid, number)
+
+    def _stop_if_late(self, _: int) -> None:
+        if time.monotonic() >= self._deadline:
+            raise pulse.Stopped
+
+    def _recover(self, ingest: bool) -> list[Outcome]:
+        mode, outcomes = replace(self._mode, ingest=ingest), []
+        for outcome in Pass(self._root, self._watch, mode, gated=self._folder).run(self._folder):
+            outcomes.append(outcome)
+            if outcome.state != "running":
+                self._say(outcome)
+        if stored := {outcome.ref for outcome in outcomes if outcome.ref}:
+            Chores(self._root, self._config).wind_up(stored)
+        return outcomes
+
+    def _require_safe(self, outcomes: list[Outcome], force: bool) -> None:
+        unsafe = [outcome for outcome in outcomes if outcome.is_left and outcome.blocks_resume]
+        if unsafe and not force:
+            raise ConflictError(
+                f"the job was not started, because its resume point is unsafe ({unsafe[0].path}:"
+                f" {unsafe[0].text}); --force starts it anyway"
+            )
+
+    def _accompany(self, child: subprocess.Popen[bytes]) -> int:
+        """Store beside the job on a thread, so that its end is seen at once."""
+        has_ended, wakeup = threading.Event(), threading.Event()
+        keeper = threading.Thread(target=self._keep, args=(has_ended, wakeup), daemon=True)
+        keeper.start()
+        status = child.wait()
+        has_ended.set()
+        wakeup.set()
+        keeper.join(1 if self._ended_by else None)
+        return status
+
+    def _keep(self, has_ended: threading.Event, wakeup: threading.Event) -> None:
+        def stop_if_ended(_: int) -> None:
+            if has_ended.is_set():
+                raise pulse.Stopped
+
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
+        watch = replace(self._watch, name=self._watch.ref(self._folder), path=self._folder)
+        mode = Mode(repair=False, unattended=True, min_free=self._config.min_free)
+        try:
+            with suppress(pulse.Stopped), pulse.listening(stop_if_ended):
+                # Of several ranks on one directory, one stores; another takes over when it ends.
+                with self._root.create().lock(f"run-{path_key(self._folder)}"):
+                    self._patrol(
+                        Patrol(self._root, watch, mode, self._config.scan_every, wakeup.set), wakeup
+                    )
+        except (OSError, RunstowError) as error:
+            log.error("nothing is stored while the job runs: %s", describe(error))
+
+    def _patrol(self, patrol: Patrol, wakeup: threading.Event) -> None:
+        chores = Chores(self._root, replace(self._config, scrub_every=0))
+        try:
+            while True:
+                wakeup.clear()
+                due = patrol.step()
+                chores.step([patrol], is_idle=False)
+                pulse.beat()
+                if wakeup.wait(max(0.02, min(due - time.time(), 1))):
+                    pulse.beat()
+                    time.sleep(0.05)
+        finally:
+            patrol.stop()
+            chores.stop()
+
+
+def _is_in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

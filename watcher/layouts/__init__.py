@@ -1,0 +1,34 @@
+"""A module for each producer. Each has two functions, and changes nothing.
+
+`claim(site, free)` picks, from the names in the site's directory that are still `free`, those
+that are its producer's. `look(site, names)` returns the units that they form. A finding's summary
+is an imperative where it has actions ("cut a torn tail"), and a statement where it is a report.
+"""
+
+from runstow.watcher.findings import Unit
+from runstow.watcher.layouts import (
+    census,
+    checkpoints,
+    distributed,
+    lightning,
+    logs,
+    loose,
+    predictor,
+    tokens,
+    trainer,
+)
+from runstow.watcher.site import Site
+
+LAYOUTS = (census, tokens, predictor, checkpoints, trainer, distributed, lightning, logs, loose)
+
+
+def claim(site: Site) -> None:
+    free = site.folder.dirs | site.folder.files.keys()
+    for layout in (census,) if site.mode.finalize else LAYOUTS:
+        if names := layout.claim(site, free):
+            site.claims[layout] = names
+            free = free - names
+
+
+def look(site: Site) -> list[Unit]:
+    return [unit for layout, names in site.claims.items() for unit in layout.look(site, names)]

@@ -1,0 +1,42 @@
+"""torch.distributed.checkpoint: a folder of .distcp files, and .metadata written last."""
+
+import re
+
+from runstow.watcher.findings import Artifact, Finding, Unit
+from runstow.watcher.folders import Folder
+from runstow.watcher.layouts import loose
+from runstow.watcher.site import Site
+
+_METADATA = ".metadata"
+_STEP = re.compile(r"(?:.*(?:step|iter|checkpoint|ckpt)[-_=]?)?([0-9]{1,18})", re.DOTALL)
+
+
+def claim(site: Site, free: set[str]) -> set[str]:
+    """Numbered folders are one series, so they are their parent's; any other stands alone."""
+    folder = site.folder
+    if any(name.endswith(".distcp") for name in free - folder.dirs):
+        return free - folder.dirs
+    numbered = filter(_STEP.fullmatch, free & folder.dirs)
+    return {name for name in numbered if any(n.endswith(".distcp") for n in folder.peek(name))}
+
+
+def look(site: Site, names: set[str]) -> list[Unit]:
+    if not names & site.folder.dirs:
+        return [_unit(site, site.folder, names, site.watch.ref(site.path), None)]
+    steps = {name: int(match[1]) for name in names if (match := _STEP.fullmatch(name))}
+    ref = loose.series_ref(site)
+    return [_unit(site, site.folder.sub(name), None, ref, step) for name, step in steps.items()]
+
+
+def _unit(site: Site, folder: Folder, names: set[str] | None, ref: str, step: int | None) -> Unit:
+    shards = [status for name, status in folder.files.items() if name.endswith(".distcp")]
+    metadata = folder.files.get(_METADATA)
+    if not metadata or not metadata.st_size:
+        problem = f"it has no {_METADATA}"
+    elif metadata.st_mtime_ns < max(shard.st_mtime_ns for shard in shards):
+        problem = f"its data is newer than its {_METADATA}, as after an overwrite that died"
+    else:
+        return Unit([folder.path], [], [Artifact(ref, folder.path, site.plan(folder, names), step)])
+    finding = Finding("distributed", folder.path, f"is not whole: {problem}", transient=True)
+    finding.command = site.get_command(folder.path, ref)
+    return Unit([folder.path], [finding])

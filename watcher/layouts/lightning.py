@@ -1,0 +1,38 @@
+"""Lightning: *.ckpt files, which form a series by their global_step."""
+
+from typing import Any
+
+from runstow.store.errors import FormatError, UnsupportedError
+from runstow.store.formats import detect
+from runstow.store.intake import Member
+from runstow.watcher.findings import Artifact, Unit
+from runstow.watcher.layouts import loose
+from runstow.watcher.site import Site
+
+
+def claim(site: Site, free: set[str]) -> set[str]:
+    return {name for name in free - site.folder.dirs if name.endswith(".ckpt")}
+
+
+def look(site: Site, names: set[str]) -> list[Unit]:
+    return [_unit(site, site.folder.at(name)) for name in sorted(names)]
+
+
+def _unit(site: Site, path: str) -> Unit:
+    def read() -> dict[str, Any]:
+        try:
+            fields = detect.check(path).fields
+        except FormatError as error:
+            return {"damage": str(error)}
+        except UnsupportedError:
+            return {}
+        return {
+            key: fields[key] for key in ("global_step", "epoch") if type(fields.get(key)) is int
+        }
+
+    facts, ref = dict(site.once("lightning", [path], read)), loose.series_ref(site)
+    if "damage" in facts:
+        return Unit([path], [loose.damaged(site, path, facts["damage"], ref)])
+    step = facts.pop("global_step", None)
+    ref = site.watch.ref(path) if step is None else ref
+    return Unit([path], [], [Artifact(ref, path, Member(site.files[path]), step, facts)])

@@ -1,0 +1,280 @@
+"""Predictor datasets: safetensors files, and twin manifests or worker shards that list them."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from runstow.store.formats.names import is_tensor_name
+from runstow.store.intake import Member, Plan
+from runstow.store.runs import jsonl, rows
+from runstow.store.runs.rows import MANIFEST, SHARDS, TWIN
+from runstow.store.text import count
+from runstow.watcher.findings import Action, Artifact, Finding, SetAside, Unit
+from runstow.watcher.folders import Folder
+from runstow.watcher.layouts import logs, loose
+from runstow.watcher.site import Site, has_holes
+
+_FOLDERS = {"cases", "chunks", "steps", "clean_prefeature", SHARDS, "logs"}
+_TWIN_SLACK_NS = 60 * 10**9
+
+
+def _manifests(folder: Folder) -> list[str]:
+    shards = sorted(name for name in folder.peek(SHARDS) if name.endswith(".jsonl"))
+    names = [name for name in (MANIFEST, TWIN) if name in folder.files]
+    return [folder.at(name) for name in [*names, *(f"{SHARDS}/{shard}" for shard in shards)]]
+
+
+def claim(site: Site, free: set[str]) -> set[str]:
+    # Manifests are listed before tensors, so a row that is read never names an unlisted file.
+    folder, manifests = site.folder, _manifests(site.folder)
+    has_cases = any(name.lstrip(".").startswith(("case_", "tmp")) for name in folder.peek("cases"))
+    has_shape = has_cases and bool({"chunks", "steps"} & folder.dirs)
+    if has_shape or any(map(_starts_with_a_row, manifests)):
+        return (free - folder.dirs) | (free & _FOLDERS)
+    return set()
+
+
+def _starts_with_a_row(path: str) -> bool:
+    lines = itertools.islice(jsonl.read(path), 20)
+    return any(rows.is_row(value) for line in lines for value in line.values)
+
+
+@dataclass
+class _Manifest:
+    log: logs.Log
+    identities: list[bytes] = field(default_factory=list)
+    files: set[str] = field(default_factory=set)
+    has_twin_rows: bool = False
+
+
+class _Dataset:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.hashes: dict[str, str] = {}
+        self.outside: list[tuple[str, int, str]] = []
+        self._keys: dict[tuple[str, ...], tuple[bytes, str, int]] = {}
+        self.manifests = {path: self._read(path) for path in _manifests(site.folder)}
+        self.named = {path for manifest in self.manifests.values() for path in manifest.files}
+        self.temps = {
+            p for p in site.files if rows.TEMP.fullmatch(os.path.basename(p))
+        } - self.named
+        tensors = {p for p in site.files if is_tensor_name(os.path.basename(p))} | self.named
+        self.states = {path: self._state(path) for path in sorted(tensors)}
+
+    def _read(self, path: str) -> _Manifest:
+        manifest, conflicts = _Manifest(logs.Log(path)), list[Finding]()
+        is_shard = os.path.dirname(path) != self.site.path
+
+        def visit(row: Any, number: int) -> bool:
+            manifest.identities.append(identity := rows.identity(row))
+            if not rows.is_row(row):
+                return False
+            manifest.has_twin_rows |= not rows.is_sharded(row)
+            for named in rows.files_of(row):
+                if not (file := rows.locate(self.site.path, named)):
+                    self.outside.append((path, number, named))
+                    continue
+                manifest.files.add(file)
+                if isinstance(row.get(rows.HASHES), dict):
+                    self.hashes[file] = str(row[rows.HASHES].get(named))
+            if is_shard and rows.is_sharded(row):
+                first = self._keys.setdefault(rows.key_of(row), (identity, path, number))
+                if first[0] != identity and len(conflicts) < 5:
+                    other = f"line {first[2]} of {os.path.basename(first[1])}"
+                    summary = f"line {number} has the same case and chunk as {other}, but differs"
+                    conflicts.append(
+                        Finding("conflict", path, summary, blocks_resume=first[1] == path)
+                    )
+            return is_shard and rows.is_sharded(row)
+
+        manifest.log = logs.read(self.site, path, visit)
+        manifest.log.reports += conflicts
+        return manifest
+
+    def _state(self, path: str) -> str:
+        """Empty for a sound file; else "missing", "linked", "holes", "unreadable" or the damage."""
+        if path not in self.site.files:
+            if not os.path.lexists(path):
+                return "missing"
+            if os.path.realpath(path) != path or not os.path.isfile(path):
+                return "linked"
+        try:
+            is_holed = self.site.once("holes", [path], lambda: has_holes(path))
+            problem = self.site.damage(path) if is_tensor_name(os.path.basename(path)) else None
+        except PermissionError:
+            return "unreadable"
+        return f"damaged: {problem}" if problem else "holes" if is_holed else ""
+
+    def damaged(self, paths: set[str]) -> set[str]:
+        return {path for path in paths if self.states[path].startswith("damaged")}
+
+    def groups(self) -> list[list[_Manifest]]:
+        """The manifests that are repaired together: twins, and shards that share a damaged file."""
+        groups: list[tuple[list[_Manifest], set[str]]] = []
+        for path, manifest in self.manifests.items():
+            members, ties = [manifest], self.damaged(manifest.files)
+            ties |= {self.site.path} & {os.path.dirname(path)}
+            for group in [group for group in groups if group[1] & ties]:
+                groups.remove(group)
+                members, ties = group[0] + members, ties | group[1]
+            groups.append((members, ties))
+        return [members for members, _ in groups]
+
+
+def look(site: Site, names: set[str]) -> list[Unit]:
+    dataset, units = _Dataset(site), []
+    temps, whole = set(dataset.temps), [site.folder.at(name) for name in sorted(names)]
+    for group in dataset.groups():
+        paths = [manifest.log.path for manifest in group]
+        files = {file for manifest in group for file in manifest.files}
+        if os.path.dirname(paths[0]) == site.path:
+            roots, own_temps = [paths[0], *whole], set(temps)
+        else:
+            folders = {os.path.dirname(file) for file in files} - {site.folder.at("cases")}
+            stems = [os.path.basename(path).removesuffix(".jsonl") for path in paths]
+            own_temps = {t for t in temps if os.path.dirname(t) in folders or _has_stem(t, stems)}
+            own_logs = [
+                site.folder.at(f"logs/{n}") for n in site.folder.peek("logs") if _has_stem(n, stems)
+            ]
+            roots = [*paths, *own_logs, *sorted(own_temps), *sorted(folders)]
+            roots += sorted(file for file in files if os.path.dirname(file) not in folders)
+        temps -= own_temps
+        units.append(Unit(roots, [*_findings(dataset, group, files), *loose.leftovers(own_temps)]))
+    units += [Unit([temp], loose.leftovers({temp})) for temp in sorted(temps)]
+    for path in sorted(dataset.damaged(dataset.states.keys() - dataset.named)):
+        if os.path.dirname(path) == site.folder.at("cases"):  # its writer would never replace it
+            summary = f"set aside a case file that is {dataset.states[path]}"
+            units.append(Unit([path], [Finding("dataset-case", path, summary, [SetAside(path)])]))
+    others = [p for p in site.files if logs.is_log(site, p) and p not in dataset.manifests]
+    units += [
+        Unit(unit.roots, unit.findings) for unit in (logs.unit(site, path) for path in others)
+    ]
+    return [*units, Unit([], _reports(dataset), _snapshot(dataset, names))]
+
+
+def _has_stem(path: str, stems: list[str]) -> bool:
+    return any(f"{stem}." in os.path.basename(path) for stem in stems)
+
+
+def _findings(dataset: _Dataset, group: list[_Manifest], files: set[str]) -> list[Finding]:
+    site = dataset.site
+    if any(manifest.log.reports for manifest in group):
+        return [f for m in group for f in m.log.reports or m.log.tail_findings()]
+    findings = [finding for manifest in group for finding in manifest.log.tail_findings()]
+    findings += [manifest.log.rewriting() for manifest in group if manifest.log.broken]
+    if group[0].log.path == site.folder.at(MANIFEST) and group[0].has_twin_rows:
+        findings += _twin(site, group[0], dataset.manifests.get(site.folder.at(TWIN)))
+    elif group[0].log.path == site.folder.at(TWIN) and group[0].has_twin_rows:
+        summary = f"is missing, while {TWIN} has rows"
+        findings.append(Finding("twin", site.folder.at(MANIFEST), summary, blocks_resume=True))
+    lost = set()
+    for path in sorted(dataset.damaged(files)):
+        if restore := site.restore(path, dataset.hashes.get(path)):
+            summary = f"restore it from the store, as it is {dataset.states[path]}"
+            findings.append(Finding("restore", path, summary, [restore], blocks_resume=True))
+        else:
+            lost.add(path)
+    return findings + ([_dropping(dataset, group, lost, findings)] if lost else [])
+
+
+def _dropping(
+    dataset: _Dataset, group: list[_Manifest], lost: set[str], earlier: list[Finding]
+) -> Finding:
+    site = dataset.site
+
+    def is_lost(row: Any) -> bool:
+        return any(rows.locate(site.path, named) in lost for named in rows.files_of(row))
+
+    hit = [manifest.log for manifest in group if manifest.files & lost]
+    if any(f.rule == "twin" and f.actions for f in earlier) and len(hit) < 2:
+        hit.append(logs.Log(site.folder.at(TWIN)))
+    # The twin first, then its manifest, then the files: any crash leaves a state with a rule.
+    actions: list[Action] = [log.rewrite(is_lost) for log in reversed(hit)]
+    first = min(lost)
+    summary = f"drop the rows over {count(len(lost), 'damaged file')}, for the job to redo"
+    summary += f" ({os.path.relpath(first, site.path)} is {dataset.states[first]})"
+    actions += map(SetAside, sorted(lost))
+    return Finding("dataset-rows", hit[0].path, summary, actions, blocks_resume=True)
+
+
+def _twin(site: Site, main: _Manifest, twin: _Manifest | None) -> list[Finding]:
+    path, has = site.folder.at(TWIN), twin.identities if twin else []
+    if has == main.identities or (twin is None and os.path.lexists(path)):
+        return []
+    remaining = iter(main.identities)
+    if not all(identity in remaining for identity in has):
+        return [
+            Finding(
+                "twin", path, f"has rows that {MANIFEST} lacks, or in another order", transient=True
+            )
+        ]
+    lacks = f"{count(len(main.identities) - len(has), 'row')} of {MANIFEST}"
+    main_status = site.files[main.log.path]
+    if twin and site.files[path].st_mtime_ns > main_status.st_mtime_ns + _TWIN_SLACK_NS:
+        return [Finding("twin", path, f"lacks {lacks}, but is newer: it may be filtered by hand")]
+
+    def lines() -> Iterator[bytes]:
+        own = twin.log.lines() if twin else iter(())
+        upcoming = next(own, None)
+        for row, text in main.log.lines():
+            while upcoming and not upcoming[1].strip():
+                yield upcoming[1]
+                upcoming = next(own, None)
+            if upcoming and rows.identity(upcoming[0]) == rows.identity(row):
+                text, upcoming = upcoming[1], next(own, None)
+            if text.strip():
+                yield text
+        yield from (text for _, text in itertools.chain(filter(None, [upcoming]), own))
+
+    write = logs.writing(path, lines, main_status.st_size)
+    return [Finding("twin", path, f"add {lacks}", [write], blocks_resume=True)]
+
+
+def _reports(dataset: _Dataset) -> list[Finding]:
+    findings = []
+    for path, number, named in dataset.outside[:5]:
+        summary = f"line {number} names a path outside the run: {named[:200]}"
+        findings.append(Finding("outside", path, summary))
+    for state, says in {
+        "missing": "has a row, but is missing (is a mount absent?)",
+        "holes": "has holes, which read as zeros",
+        "linked": "has a row, but is reached through a symlink, which is not followed",
+        "unreadable": "can't be read",
+    }.items():
+        if paths := sorted(path for path in dataset.named if dataset.states[path] == state):
+            more = f"; so are {count(len(paths) - 1, 'other file')}" if paths[1:] else ""
+            findings.append(Finding(f"dataset-{state}", paths[0], says + more))
+    return findings
+
+
+def _snapshot(dataset: _Dataset, names: set[str]) -> list[Artifact]:
+    site = dataset.site
+
+    def member(path: str, status: os.stat_result) -> Member | None:
+        if path in dataset.manifests:
+            return Member(status, dataset.manifests[path].log.whole_bytes)
+        if path in dataset.states:
+            return Member(status) if dataset.states[path] in ("", "holes") else None
+        return None if path in dataset.temps else Member(status, status.st_size)
+
+    counts = [len(m.identities) for path, m in dataset.manifests.items() if not path.endswith(TWIN)]
+    is_lacking = any(dataset.states[path] not in ("", "holes") for path in dataset.named)
+    meta = {"rows": sum(counts)} | ({"partial": True} if is_lacking else {})
+    plan = _plan(site.folder, names, member)
+    artifact = Artifact(site.watch.ref(site.path), site.path, plan, meta=meta, grows=True)
+    return [artifact] if sum(counts) else []
+
+
+def _plan(
+    folder: Folder, names: set[str], member: Callable[[str, os.stat_result], Member | None]
+) -> Plan:
+    plan: dict[str, Member | Plan] = {}
+    for name in names:
+        if name in folder.dirs:
+            inner = folder.sub(name)
+            plan[name] = _plan(inner, inner.dirs | inner.files.keys(), member)
+        elif taken := member(folder.at(name), folder.files[name]):
+            plan[name] = taken
+    return plan

@@ -1,0 +1,288 @@
+"""One pass over a watch: look at each site, decide what may be done now, do it, and store."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+
+from runstow.store import disk, locks, names, pulse
+from runstow.store.errors import RunstowError, describe
+from runstow.store.root import Root
+from runstow.store.text import shell_word, show_duration
+from runstow.watcher import layouts, liveness, repairs, reports, storing
+from runstow.watcher.findings import Finding, Outcome, Result, Unit, Write
+from runstow.watcher.folders import Folder
+from runstow.watcher.liveness import Life
+from runstow.watcher.repairs import Repair
+from runstow.watcher.settings import Mode, Watch, matches
+from runstow.watcher.site import Site
+from runstow.watcher.steps import REPAIR_TEMP, BusyFileError
+
+_NEVER_RUNS = (".git", "__pycache__", "node_modules", "lost+found", ".ipynb_checkpoints")
+_ROUNDS = 4
+
+
+class Pass:
+    """`gated` is a directory whose gate the caller holds already."""
+
+    def __init__(self, root: Root, watch: Watch, mode: Mode, gated: str = "") -> None:
+        self.root, self.watch, self.mode, self._gated = root, watch, mode, gated
+        self.id = disk.random_id()[:12]
+
+    def run(self, start: str) -> Iterator[Outcome]:
+        for site in self.sites(start):
+            yield from [site] if isinstance(site, Outcome) else self.tend(site)
+
+    def _skips(self, path: str) -> bool:
+        if path == self.root.path or path.endswith(_NEVER_RUNS):
+            return path == self.root.path or os.path.basename(path) in _NEVER_RUNS
+        return bool(self.watch.ignore) and matches(self.watch.relative(path), self.watch.ignore)
+
+    def sites(
+        self, start: str, wanted: Callable[[str], bool] = lambda _: True
+    ) -> Iterator[Site | Outcome]:
+        """`start` and each directory below it that no layout claims, or why it can't be read."""
+        depth = len(self.watch.relative(start).split("/"))
+        yield from self._sites(start, lambda: Folder(start, self._skips, depth), wanted)
+
+    def _sites(
+        self, path: str, listing: Callable[[], Folder], wanted: Callable[[str], bool]
+    ) -> Iterator[Site | Outcome]:
+        folder, claimed = None, set()
+        try:
+            folder = listing()
+            if _is_foreign(folder) or names.is_within(path, self.root.path):
+                return
+            site = self._site(folder)
+            claimed = site.claimed
+            if site.fingerprint:
+                yield site
+        except (OSError, RunstowError) as error:
+            yield (outcome := failure(path, error))
+            if not self.mode.dry_run:
+                reports.write(self.root, self.watch, path, [outcome], {})
+        if folder is None:
+            return
+        for name in sorted(folder.dirs - claimed):
+            if wanted(inner := folder.at(name)):
+                yield from self._sites(inner, functools.partial(folder.release, name), wanted)
+
+    def _site(self, folder: Folder) -> Site:
+        site = Site(self.root, self.watch, self.mode, folder)
+        layouts.claim(site)
+        return site
+
+    def tend(self, site: Site) -> list[Outcome]:
+        """One site's failure is an outcome like any other, and never stops the pass."""
+        outcomes: list[Outcome] = []
+        units: list[Unit] = []
+        try:
+            site, units = self._repair(site, outcomes)
+            artifacts = [artifact for unit in units for artifact in unit.artifacts]
+            if self.mode.ingest and not self.mode.dry_run:
+                outcomes += storing.store_all(site, artifacts, self._history(site))
+        except FileNotFoundError:  # the job deleted something under our eyes
+            outcomes.append(Outcome("note", site.path, "", due=time.time() + 1))
+        except locks.BusyError:
+            outcomes.append(Outcome("note", site.path, "", due=time.time() + 5))
+        except Exception as error:
+            outcomes.append(failure(site.path, error))
+        if not self.mode.dry_run and not self.mode.finalize:
+            site.save()
+            reports.of_site(site, units, outcomes)
+        return outcomes
+
+    def _history(self, site: Site) -> list[Repair]:
+        return repairs.of_site(self.root.open(), site.path) if self.root.exists() else []
+
+    def _repair(self, site: Site, outcomes: list[Outcome]) -> tuple[Site, list[Unit]]:
+        history = self._history(site)
+        has_debris = any(folder.own_temps for folder in site.folders)
+        may_act = self.mode.repair and not self.mode.dry_run
+        if not (may_act and (has_debris or any(r.state == "pending" for r in history))):
+            site, units = self._look(site)
+            planned = [o for unit in units for o in self._settle(site, unit, history, act=False)]
+            if not (may_act and any(outcome.state == "planned" for outcome in planned)):
+                outcomes += planned if self.mode.repair else [o for o in planned if o.is_left]
+                return site, units
+        with ExitStack() as stack:
+            if site.path != self._gated:
+                stack.enter_context(locks.gate(site.path, 0 if self.mode.unattended else None))
+            self.root.create()
+            outcomes += self._finish_pending(site)
+            for _ in range(_ROUNDS):
+                site, units = self._look(self._again(site))
+                settled = self._act(site, units)
+                outcomes += [outcome for outcome in settled if outcome.state == "repaired"]
+                is_stuck = all(outcome.state != "repaired" for outcome in settled)
+                if is_stuck or self.mode.finalize:
+                    break
+            outcomes += [outcome for outcome in settled if outcome.state != "repaired"]
+        return site, units
+
+    def _act(self, site: Site, units: list[Unit]) -> list[Outcome]:
+        history, busy = self._history(site), [unit for unit in units if unit.findings]
+        actions = (
+            action for unit in busy for finding in unit.findings for action in finding.actions
+        )
+        pulse.expect(sum(action.size_bytes for action in actions if isinstance(action, Write)))
+        workers = min(self.mode.workers, len(busy))
+        results = pulse.in_parallel(
+            lambda u: list(self._settle(site, u, history, True)), busy, workers
+        )
+        return [outcome for result in results for outcome in result]
+
+    def _again(self, site: Site) -> Site:
+        fresh = self._site(site.folder.again())
+        fresh.inherit(site)
+        return fresh
+
+    def _look(self, site: Site) -> tuple[Site, list[Unit]]:
+        for _ in range(3):
+            try:
+                return site, layouts.look(site)
+            except FileNotFoundError:
+                site = self._again(site)
+        return site, layouts.look(site)
+
+    def _finish_pending(self, site: Site) -> Iterator[Outcome]:
+        for repair in reversed(self._history(site)):
+            if repair.state == "pending" and repairs.resume(self.root, repair):
+                record = repair.record
+                yield Outcome(
+                    "repaired", record["path"], record["summary"], record["rule"], repair.id
+                )
+        for temp in (temp for folder in site.folders for temp in folder.own_temps):
+            # `get` and the writers use such names too, and hold no gate.
+            if os.path.isfile(temp) and liveness.is_being_written(temp) is False:
+                is_old = time.time() - os.lstat(temp).st_ctime > 60 and not liveness.is_held(temp)
+                if temp.startswith(REPAIR_TEMP, temp.rindex("/") + 1) or is_old:
+                    disk.remove(temp)
+
+    def _judge(self, unit: Unit) -> Life:
+        fresh = (
+            0 if self.mode.writer_gone else min(self.watch.stall_after, self.watch.abandon_after)
+        )
+        return liveness.judge(unit.roots, self.root.path, self.watch.single_host, fresh)
+
+    def _settle(
+        self, site: Site, unit: Unit, history: list[Repair], act: bool
+    ) -> Iterator[Outcome]:
+        needs_life = any(finding.actions or finding.transient for finding in unit.findings)
+        life = self._judge(unit) if needs_life else Life("quiet")
+        held_up: Outcome | None = None
+        touched: set[str] = set()
+        for finding in unit.findings:
+            outcome = self._obstacle(site, finding, life, history)
+            if not finding.actions:
+                yield outcome or _outcome("attention", finding)
+            elif outcome or held_up:
+                # After an undo or a failure, one line says all that there is to say.
+                if outcome and not (held_up and held_up.state == "attention"):
+                    yield outcome
+                held_up = held_up or outcome
+            elif act:
+                yield (outcome := self._perform(site, unit, finding, life, touched))
+                held_up = None if outcome.state == "repaired" else outcome
+                touched |= {action.path for action in finding.actions}
+            else:
+                yield _outcome("planned", finding)
+
+    def _obstacle(
+        self, site: Site, finding: Finding, life: Life, history: list[Repair]
+    ) -> Outcome | None:
+        """Why a repair can't be made now, or why a report would be premature."""
+        if not (finding.actions or finding.transient):
+            return None
+        watch, recover = self.watch, f"runstow recover {shell_word(site.path)}"
+        waiting = _outcome("waiting", finding)._replace(command=f"{recover} --writer-gone")
+        if life.state == "alive" and not finding.beside_writer:
+            if self.mode.finalize and finding.rule == "census-clear":
+                return Outcome("note", finding.path, "left to its extractor, which is alive")
+            due = time.time() + min(watch.stall_after, 60)
+            return waiting._replace(state="running", text=life.why, command="", due=due)
+        if (
+            finding.actions
+            and not self.mode.retry
+            and (undone := repairs.stays_undone(history, finding))
+        ):
+            text = f"repair {undone.id} was undone, and stays so: {finding.summary}"
+            return waiting._replace(state="attention", text=text, command=f"{recover} --retry")
+        if self.mode.writer_gone:
+            return None
+        is_new_npz = finding.rule == "census-publish" and finding.wait == "mend"
+        if life.state == "unknown" and finding.actions and not is_new_npz:
+            text = f"{finding.summary}, once its writer is known to be gone ({life.why})"
+            is_fresh = life.quiet_seconds < watch.stall_after
+            due = life.newest_ns / 1e9 + watch.stall_after if is_fresh else None
+            return waiting._replace(
+                state="waiting" if is_fresh else "attention", text=text, due=due
+            )
+        is_clear = finding.actions and finding.wait == "clear"
+        wait = watch.abandon_after if is_clear else watch.stall_after
+        if life.quiet_seconds >= wait:
+            return None
+        quiet = f"quiet for {show_duration(life.quiet_seconds)} of {show_duration(wait)}"
+        return waiting._replace(
+            text=f"{finding.summary} ({quiet})", due=life.newest_ns / 1e9 + wait
+        )
+
+    def _perform(
+        self, site: Site, unit: Unit, finding: Finding, life: Life, touched: set[str]
+    ) -> Outcome:
+        def still_safe() -> None:
+            for path in {action.path for action in finding.actions} - touched:
+                seen, found = site.files.get(path), disk.lstat(path)
+                is_new = (
+                    found
+                    and not seen
+                    and any(
+                        isinstance(action, Write) and action.path == path
+                        for action in finding.actions
+                    )
+                )
+                if is_new or (seen and (not found or disk.version(found) != disk.version(seen))):
+                    raise BusyFileError(f"{path} changed meanwhile")
+            now = self._judge(unit)
+            # The unit's earlier repairs date what they replace one second on.
+            has_woken = now.newest_ns > life.newest_ns + len(touched) * 10**9
+            if not finding.beside_writer and (now.state == "alive" or has_woken):
+                raise BusyFileError(now.why or "its writer is back")
+
+        header = {
+            "dir": site.path,
+            "pass": self.id,
+            "unit": unit.roots,
+            "newest_ns": life.newest_ns,
+        }
+        own = (p for p in site.files if names.is_within(p, finding.path) or p == unit.roots[0])
+        neighbour = max(own, key=lambda path: site.files[path].st_mtime_ns, default="")
+        margin = storing.margin_bytes(self.root, self.mode.min_free) if self.mode.unattended else 0
+        try:
+            repair = repairs.perform(
+                self.root, finding, header, still_safe, neighbour, margin, self.mode.writer_gone
+            )
+        except (BusyFileError, FileExistsError) as error:
+            command = f"runstow recover {shell_word(site.path)} --writer-gone"
+            waiting = _outcome("waiting", finding)._replace(command=command, due=time.time() + 10)
+            return waiting._replace(text=f"{finding.summary} ({describe(error)})")
+        except (OSError, RunstowError) as error:
+            text = f"could not {finding.summary}: {describe(error)}"
+            return _outcome("attention", finding)._replace(text=text, failed=True)
+        return Outcome("repaired", finding.path, repair.record["summary"], finding.rule, repair.id)
+
+
+def _outcome(state: Result, finding: Finding) -> Outcome:
+    path, summary, rule = finding.path, finding.summary, finding.rule
+    return Outcome(state, path, summary, rule, "", finding.command, finding.blocks_resume)
+
+
+def failure(path: str, error: Exception) -> Outcome:
+    return Outcome("attention", path, describe(error), "unreadable", failed=True)
+
+
+def _is_foreign(folder: Folder) -> bool:
+    """A Python environment, or another store."""
+    is_store = "store.json" in folder.files and {"blobs", "refs"} <= folder.dirs
+    return is_store or "pyvenv.cfg" in folder.files or "conda-meta" in folder.dirs

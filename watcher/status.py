@@ -1,0 +1,83 @@
+"""Did my runs survive the night? Put together from reports, logs and the repair journal."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from runstow.store import journal, locks, usage
+from runstow.store.errors import RunstowError
+from runstow.store.refs import Ref
+from runstow.store.root import Root
+from runstow.watcher import liveness, repairs, reports, watches
+
+RUN_STATES = ("ok", "running", "waiting", "attention")
+_SILENT_SECONDS = 120
+
+
+def status(root: Root) -> dict[str, Any]:
+    root.open()
+    every = (repair for path in journal.paths(root) for repair in repairs.read(path))
+    made = Counter(
+        r.record["dir"] for r in every if r.state == "done" and not r.record.get("undoes")
+    )
+    agents = [_agent(root, name, report) for name, report in reports.each(root, "agents")]
+    runs = [_run(root, report, made[report["path"]]) for report in reports.of_runs(root)]
+    problems = [
+        problem for agent in agents if agent["state"] == "running" for problem in agent["problems"]
+    ]
+    problems += [
+        f"the agent for {', '.join(a['watches'])} is {a['state']}"
+        for a in agents
+        if a["state"] in ("dead", "hung")
+    ]
+    if damaged := root.read_cache("damaged"):
+        problems.append(f"{len(damaged)} stored files are damaged; run `runstow verify --repair`")
+    if push := root.read_cache("push"):
+        push["lag_seconds"] = time.time() - push["behind_since"] if push.get("behind_since") else 0
+        problems += [f"pushing fails: {push['error']}"] if push.get("error") else []
+    return {
+        "push": push,
+        "store": root.path,
+        "agents": agents,
+        "watches": [{"name": watch.name, "path": watch.path} for watch in watches.recorded(root)],
+        "runs": runs,
+        "repairs": made.total(),
+        "problems": problems,
+        "space": usage.space(root),
+        "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
+    }
+
+
+def _agent(root: Root, name: str, report: reports.Report) -> dict[str, Any]:
+    if locks.is_locked(root.at(f"locks/agent-{name}")):
+        state = "hung" if time.time() - report["seen"] > _SILENT_SECONDS else "running"
+    else:
+        state = "stopped" if report["stopped"] else "dead"
+    return {key: value for key, value in report.items() if key != "stopped"} | {"state": state}
+
+
+def _run(root: Root, report: reports.Report, repairs_made: int) -> dict[str, Any]:
+    left = {state: [o for o in report["left"] if o["state"] == state] for state in RUN_STATES}
+    if left["attention"]:
+        state = "attention"
+    elif left["running"] or liveness.is_held(report["path"]):
+        state = "running"
+    else:
+        state = "waiting" if left["waiting"] else "ok"
+    newest = None
+    try:
+        if "ref" in report and (head := Ref(root, report["ref"]).head()) and head.hash:
+            newest = {key: head.record[key] for key in ("ref", "hash", "time", "meta")}
+    except RunstowError as error:
+        left["attention"].append(
+            {"path": report["path"], "text": str(error), "command": "runstow verify"}
+        )
+        state = "attention"
+    return {
+        **{key: report.get(key) for key in ("name", "path", "checked", "written")},
+        "state": state,
+        "newest": newest,
+        "repairs": repairs_made,
+        "attention": left["attention"],
+        "waiting": left["waiting"],
+    }
