@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import warnings
-from typing import NoReturn
 
 import click
 
@@ -63,7 +62,7 @@ def runstow() -> None:
     """
 
 
-def main() -> NoReturn:
+def main() -> None:
     # OpenBLAS would start a thread for each core, and nothing here multiplies matrices.
     if "run" not in sys.argv:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -50,7 +50,7 @@ def command(*examples: str, **settings: Any) -> Callable[[Callable[..., Any]], c
     return lambda function: store_option(click.command(epilog=epilog, **settings)(function))
 
 
-class _Parsed(click.ParamType):
+class _Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
         self.name, self._parse = name, parse
 

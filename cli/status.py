@@ -44,7 +44,8 @@ def _print(state: dict[str, Any], everything: bool) -> None:
         )
         when = scan if agent["state"] == "running" else f"last seen {output.ago(agent['seen'])}"
         output.line(
-            f"agent  {agent['state']}, pid {agent['pid']}, {when}; watches {', '.join(agent['watches'])}"
+            f"agent  {agent['state']}, pid {agent['pid']}, {when};"
+            f" watches {', '.join(agent['watches'])}"
         )
     if not state["agents"]:
         output.line("agent  none; runs are shown as `recover` or `run` last saw them")

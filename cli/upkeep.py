@@ -100,7 +100,8 @@ def gc(
         f"{count(result.objects_removed, 'object')}, {count(result.leftovers_removed, 'leftover')}"
     )
     output.line(
-        f"{expire} {count(result.entries_expired, 'entry')} and {free} {show_size(result.bytes_freed)} ({things})"
+        f"{expire} {count(result.entries_expired, 'entry')} and {free}"
+        f" {show_size(result.bytes_freed)} ({things})"
     )
     if result.bytes_in_grace:
         output.line(f"{show_size(result.bytes_in_grace)} more is in its grace period")

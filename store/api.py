@@ -69,10 +69,11 @@ class Store:
 
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
         """
-        fields = refs.note(message, meta)
-        if inputs := [made_from] if isinstance(made_from, str) else list(made_from):
-            fields["from"] = [{"spec": spec, "hash": self.hash(spec)} for spec in inputs]
-        return self._put(source, ref, fields, name)
+        return self._put(source, ref, refs.note(message, meta) | self._lineage(made_from), name)
+
+    def _lineage(self, made_from: Iterable[str]) -> Record:
+        inputs = [made_from] if isinstance(made_from, str) else list(made_from)
+        return {"from": [{"spec": s, "hash": self.hash(s)} for s in inputs]} if inputs else {}
 
     def _put(
         self, source: PathLike | BinaryIO, ref: str | None, fields: Record, name: str | None = None
@@ -290,7 +291,7 @@ class Store:
         grace: float = GRACE_SECONDS,
         dry_run: bool = False,
     ) -> "Collected":
-        """Expire old entries of the refs at or below `prefix`, and free space. Times are seconds."""
+        """Expire old entries at or below `prefix`, and free space. Times are seconds."""
         from runstow.store import collect, expiry
 
         if min(grace, keep_within or 0) < 0 or (keep_last is not None and keep_last < 1):
@@ -313,7 +314,7 @@ class Store:
     def pull(
         self, url: str | None = None, prefix: str = "", *, refs_only: bool = False
     ) -> "Transferred":
-        """Fetch what this store lacks. With `refs_only`, content comes later, when it is asked for."""
+        """Fetch what this store lacks. With `refs_only`, content comes when it is asked for."""
         from runstow.store.remotes import ends, transfer
 
         remote = ends.open_end(url := self._url(url), create=False)

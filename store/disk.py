@@ -125,6 +125,16 @@ class Sink:
         os.ftruncate(self.fd, size)
         self.size = self._flushed = size
 
+    def raising(self, write: Callable[[], object]) -> None:
+        """Run a library that writes here, and that would hide a full disk behind its own error."""
+        try:
+            write()
+        except Exception as error:
+            cause: BaseException | None = error
+            while cause and not isinstance(cause, OSError):
+                cause = cause.__context__
+            raise cause or error from None
+
     def flush(self) -> None:
         """Nothing is buffered here; libraries that write to a file object call this."""
 
@@ -146,9 +156,11 @@ def new_file(
 
 
 @contextmanager
-def replacing(path: str, mode: int | None = None, sync: bool = True) -> Iterator[Sink]:
+def replacing(
+    path: str, mode: int | None = None, sync: bool = True, temp: str = ""
+) -> Iterator[Sink]:
     """Write `path` whole or not at all. Without `mode`, the umask decides."""
-    temp = temp_beside(path)
+    temp = temp or temp_beside(path)
     try:
         with new_file(temp, 0o666 if mode is None else mode, sync=sync) as sink:
             if mode is not None:
@@ -161,6 +173,33 @@ def replacing(path: str, mode: int | None = None, sync: bool = True) -> Iterator
         raise
     if sync:
         sync_path(os.path.dirname(path))
+
+
+def append(path: str, data: bytes) -> None:
+    """Add to a log that has one writer, durably. On an error, none of it stays."""
+    with opened(path, os.O_RDWR | os.O_CREAT, 0o666) as fd:
+        if not (size := os.fstat(fd).st_size):
+            sync_path(os.path.dirname(path))
+        try:
+            write_all(fd, data, size)
+            os.fsync(fd)
+        except OSError:
+            with suppress(OSError):
+                os.ftruncate(fd, size)
+            raise
+
+
+def swap_in(new: str, path: str, spare: str) -> None:
+    """Put the folder `new` at `path`. What was there ends up at `new` or at `spare`."""
+    if os.path.lexists(path):
+        try:
+            _call("renameat2", -100, os.fsencode(new), -100, os.fsencode(path), 2)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS):  # NFS lacks RENAME_EXCHANGE
+                raise
+        os.rename(path, spare)
+    os.rename(new, path)
 
 
 def rename(source: str, target: str) -> None:

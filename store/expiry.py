@@ -23,7 +23,7 @@ def _live(ref: Ref) -> Iterator[tuple[Move, bool]]:
 
 
 def by_hand(keep_last: int | None, keep_within: float | None, grace_seconds: float) -> Rule:
-    """An entry stays if either limit keeps it. A removed ref's entries go after the grace period."""
+    """An entry stays if either limit keeps it. A removed ref goes after the grace period."""
 
     def rule(ref: Ref) -> Iterator[Move]:
         now, tips = time.time(), ref.tips(despite_damage=True)

@@ -62,7 +62,8 @@ def require_exclusion(second_fd: int, path: str) -> None:
     except BusyError:
         local = mounts.mount_of(path).options & _LOCAL_ONLY
         if local and os.environ.get("RUNSTOW_SINGLE_HOST") != "1":
-            why = f"is mounted {min(local)}, so that flock holds on one host only (if no other uses it, set RUNSTOW_SINGLE_HOST=1)"
+            why = f"is mounted {min(local)}, so that flock holds on one host only"
+            why += " (if no other uses it, set RUNSTOW_SINGLE_HOST=1)"
             raise _unsafe(path, why) from None
     finally:
         os.close(second_fd)

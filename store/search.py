@@ -46,16 +46,18 @@ def holders(root: Root, wanted: set[str]) -> Iterator[tuple[str, Holder]]:
                 yield digest, Holder(f"{spec}//{path}", move, path, not index)
 
 
-def identify(root: Root, path: str, depth: int = 0) -> Node:
+def identify(root: Root, path: str, depth: int = 0, follow_links: bool = False) -> Node:
     """The node that `put` would make of `path`, without storing anything."""
-    status, name = os.lstat(path), os.path.basename(path)
+    status, name = os.stat(path, follow_symlinks=follow_links), os.path.basename(path)
     if stat.S_ISLNK(status.st_mode):
         return Node(name, "link", target=os.readlink(path))
     if not stat.S_ISDIR(status.st_mode):
         kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
-        return Node(name, kind, hash_file(path), status.st_size)
+        return Node(name, kind, hash_file(os.path.realpath(path)), status.st_size)
     if depth > trees.MAX_DEPTH:
         raise InputError(f"{path[:200]} is nested past the limit of {trees.MAX_DEPTH} levels")
     children = (f"{path}/{child}" for child in os.listdir(path))
-    nodes = [identify(root, child, depth + 1) for child in children if child != root.path]
+    nodes = [
+        identify(root, child, depth + 1, follow_links) for child in children if child != root.path
+    ]
     return Node(name, "tree", trees.digest_of(trees.encode(nodes)), sum(n.size for n in nodes))

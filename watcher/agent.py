@@ -87,7 +87,7 @@ class Agent:
             time.sleep(0.05)  # events come in bursts
 
     def _beat(self, _: int) -> None:
-        """Called from within the work, so that a hang starves the watchdog and a long hash doesn't."""
+        """Called from within the work: a hang starves the watchdog, and a long hash doesn't."""
         if self._must_stop:
             raise pulse.Stopped
         if (now := time.monotonic()) - self._fed >= self._feed_every:

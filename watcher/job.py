@@ -146,12 +146,16 @@ class Job:
         watch = replace(self._watch, name=self._watch.ref(self._folder), path=self._folder)
         mode = Mode(repair=False, unattended=True, min_free=self._config.min_free)
         try:
-            with suppress(pulse.Stopped), pulse.listening(stop_if_ended):
-                # Of several ranks on one directory, one stores; another takes over when it ends.
-                with self._root.create().lock(f"run-{path_key(self._folder)}"):
-                    self._patrol(
-                        Patrol(self._root, watch, mode, self._config.scan_every, wakeup.set), wakeup
-                    )
+            # Of several ranks on one directory, one stores; another takes over when it ends.
+            turn = f"run-{path_key(self._folder)}"
+            with (
+                suppress(pulse.Stopped),
+                pulse.listening(stop_if_ended),
+                self._root.create().lock(turn),
+            ):
+                self._patrol(
+                    Patrol(self._root, watch, mode, self._config.scan_every, wakeup.set), wakeup
+                )
         except (OSError, RunstowError) as error:
             log.error("nothing is stored while the job runs: %s", describe(error))
 

@@ -131,7 +131,7 @@ class Patrol:
         self._take_note(site.path, known, outcomes)
 
     def _take_note(self, path: str, known: _Known, outcomes: list[Outcome]) -> None:
-        """A line for each thing done; a lasting trouble is logged when it starts and when it ends."""
+        """A line for each thing done; a lasting trouble is logged when it starts and ends."""
         dues = [outcome.due for outcome in outcomes if outcome.due]
         known.failures = known.failures + 1 if any(outcome.failed for outcome in outcomes) else 0
         if known.failures:

@@ -215,9 +215,9 @@ class Pass:
         if life.state == "unknown" and finding.actions and not is_new_npz:
             text = f"{finding.summary}, once its writer is known to be gone ({life.why})"
             is_fresh = life.quiet_seconds < watch.stall_after
-            due = life.newest_ns / 1e9 + watch.stall_after if is_fresh else None
+            stalls = life.newest_ns / 1e9 + watch.stall_after if is_fresh else None
             return waiting._replace(
-                state="waiting" if is_fresh else "attention", text=text, due=due
+                state="waiting" if is_fresh else "attention", text=text, due=stalls
             )
         is_clear = finding.actions and finding.wait == "clear"
         wait = watch.abandon_after if is_clear else watch.stall_after

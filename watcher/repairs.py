@@ -198,8 +198,8 @@ def resume(root: Root, repair: Repair) -> bool:
         abandon(root, record)
         return False
     try:
-        for step, state in states:
-            if state == "done":  # its process may have died before the fsync, or the utime
+        for step, progress in states:
+            if progress == "done":  # its process may have died before the fsync, or the utime
                 _settle(step)
         _finish(root, record, due, despite_readers=True)
     except (OSError, RunstowError) as error:

@@ -44,7 +44,7 @@ def _toml(text: str) -> str:
 
 
 def install(folders: list[str], store: str | None, user: str | None, prefix: str = "") -> Installed:
-    """With `user`, an instance of the system unit; else a unit of one's own. `prefix` stands for /."""
+    """With `user`, an instance of the system unit; else a user unit. `prefix` stands for /."""
     if user is None:
         home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         unit, settings = f"{home}/systemd/user/runstow.service", f"{home}/runstow/agent.toml"
@@ -100,5 +100,6 @@ def _configuration(path: str, folders: list[str], store: str | None) -> str:
             for other in known:
                 watches.require_apart(watch, other)
             known.append(watch)
-            text = f"{text.rstrip()}\n\n[[watch]]\nname = {_toml(watch.name)}\npath = {_toml(watch.path)}\n"
+            text = f"{text.rstrip()}\n\n[[watch]]\n"
+            text += f"name = {_toml(watch.name)}\npath = {_toml(watch.path)}\n"
     return text

@@ -132,7 +132,7 @@ class Site:
         return f"runstow get {digest[:16]} {target}"
 
     def restore(self, path: str, digest: str | None = None) -> Write | None:
-        """Put back a file from the store: the blob `digest`, else the one noted for this version."""
+        """Put back a stored file: the blob `digest`, else the one noted for this version."""
         status = self.files.get(path)
         if not (status and self.root.exists()):
             return None

@@ -56,7 +56,7 @@ def is_at(path: str, wanted: State | None) -> bool:
         return False
     if "hash" in wanted:
         return bool(hash_file(path) == wanted["hash"])
-    return found["type"] != "file" or found["mtime_ns"] == wanted["mtime_ns"]
+    return bool(found["type"] != "file" or found["mtime_ns"] == wanted["mtime_ns"])
 
 
 def require_no_link(path: str) -> None:
@@ -135,7 +135,7 @@ class Preparation:
         self._step("write", path, before, after, temp=temp, moved=moved)
 
     def _attributes(self, before: State | None, folder: str) -> State:
-        """A repair is dated to the crash: else it would look like a writer's, and restart the waits."""
+        """Dated to the crash: else it would look like a writer's, and restart the waits."""
         if before:
             return before | {"mtime_ns": before["mtime_ns"] + 10**9}
         like = state_of(self._neighbour) or {}

@@ -50,9 +50,8 @@ def _read(root: Root) -> list[tuple[Watch, str]]:
 
 def _watch(row: dict[str, Any]) -> Watch:
     known = {field.name for field in dataclasses.fields(Watch)}
-    return Watch(
-        **{k: tuple(v) if isinstance(v, list) else v for k, v in row.items() if k in known}
-    )
+    globs = {key: tuple(row.get(key, ())) for key in ("logs", "ignore")}
+    return Watch(**{key: value for key, value in (row | globs).items() if key in known})
 
 
 def _write(root: Root, rows: list[tuple[Watch, str]]) -> None:

@@ -48,7 +48,7 @@ def read(archive: Zip) -> Contents:
         if tensor := _tensor(archive, folder, name, call):
             name = f"{name}#{len(tensors)}" if name in tensors else name
             tensors[name] = tensor._replace(name=name)
-    fields, opaque = {}, []
+    fields, opaque = dict[str, Any](), list[str]()
     for key, item in value.items() if isinstance(value, dict) else ():
         if isinstance(key, str) and len(fields) + len(opaque) < 1000:
             plain = _plain(item, [_MAX_PLAIN_VALUES // min(len(value), 100)], 0)

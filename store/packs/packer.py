@@ -271,7 +271,7 @@ class Packer:
             )
             if piece in tasks or (is_stored and (file.is_new or chains.bases[piece])):
                 continue
-            base_cut, base = neighbours.get((cut.name, cut.width, cut.size), (None, ""))
+            base_cut, base = neighbours.get((cut.name or "", cut.width, cut.size)) or (None, "")
             is_base = base in tasks or any(task.base == piece for task in tasks.values())
             if (
                 newer
@@ -304,7 +304,7 @@ class Packer:
         with Batch(root, lambda n: disk.require_space(root.path, n, self._margin)) as batch:
             staged, growth, linked = {}, 0, []
             for task, temp, stored in _write_pieces(
-                batch, file.source, newer and newer.source, tasks
+                batch, file.source, newer.source if newer else None, tasks
             ):
                 old = disk.lstat(root.object_path("pieces", task.piece))
                 if old and task.piece in self._chains.bases and stored >= old.st_size:
@@ -370,7 +370,7 @@ def _series(root: Root, ref: refs.Ref) -> Iterable[list[str]]:
 
 def cut_again(root: Root, digest: str, piece: str) -> None:
     """Replace a damaged piece from the plain blob `digest`, whose recipe names it."""
-    ranges, at = {}, 0
+    ranges, at = dict[int, tuple[int, int]](), 0
     for segment in recipes.read(root, digest).segments:
         ranges |= {segment.offset: (at, segment.length)} if segment.piece == piece else {}
         at += segment.length

@@ -88,7 +88,7 @@ def with_bases(root: Root, digests: Iterable[str], lenient: bool = False) -> set
 
 
 def check(root: Root, digest: str, staged: dict[str, str] | None = None) -> None:
-    """Decode a piece and compare its hash. `staged` has the paths of pieces not yet in the store."""
+    """Decode a piece and compare its hash. `staged` has the paths of pieces not yet stored."""
     from runstow.store.packs.reader import Piece
 
     hasher = blake3()

@@ -174,7 +174,7 @@ class Bucket:
         return digest in self._forms(area, digest[:2])
 
     def _shortest_base(self, digest: str) -> str | None:
-        """Nodes may have packed one piece against different bases. The shortest chain has no circle."""
+        """Nodes may have given one piece different bases. The shortest chain has no circle."""
         level = {base: base for base in self._forms("pieces", digest[:2]).get(digest, {})}
         seen = {digest}
         while level and None not in level:

@@ -37,7 +37,7 @@ class Copier:
         self.failed: dict[str, str] = {}
 
     def copy(self, nodes: Iterable[Node]) -> None:
-        levels, files = [], dict[str, Node]()
+        levels, files = list[list[str]](), dict[str, Node]()
         level = {node.hash: node for node in nodes}
         while level:
             if len(levels) > trees.MAX_DEPTH:

@@ -61,12 +61,13 @@ def last_record(path: str | None) -> records.Record | None:
 
 def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
     """The records that follow `last`, oldest first."""
-    found, voided = [], set()
+    found, voided = list[records.Record](), set()
     for item in refs.read_log(path):
         if isinstance(item, records.BadLine):
             if item.sum not in voided:
                 raise DamageError(
-                    f"a log has a damaged line at byte {item.offset:,}; run `runstow verify --repair` where it is"
+                    f"a log has a damaged line at byte {item.offset:,};"
+                    " run `runstow verify --repair` where it is"
                 )
         elif last and item["time"] <= last["time"]:
             if item.get("id") == last.get("id"):
@@ -77,7 +78,8 @@ def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
             found.append(item)
     if last:
         raise ConflictError(
-            f"two stores with the id {last.get('store')} wrote different histories of {last['ref']}:"
+            f"two stores with the id {last.get('store')} wrote different histories"
+            f" of {last['ref']}:"
             " one is a copy of the other. Pull into a new store, rather than copying one"
         )
     return found[::-1]

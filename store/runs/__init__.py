@@ -1,1 +1,1 @@
-"""What the files of each kind of job mean. The agent's layouts and the writers share these rules."""
+"""What the files of each kind of job mean. Layouts and writers share these rules."""

@@ -7,6 +7,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from runstow.store.runs import jsonl
 from runstow.store.source import Source, open_file, read_small
 
 JOURNAL, METADATA, RUN_MANIFEST = "_metadata.jsonl", "_metadata.npy", "run_manifest.json"
+# Left by runstow's own writer: the names of all fields, so that a first chunk can be trusted.
+FIELDS = "_fields.json"
 MAX_ROWS = 10_000_000
 CHUNK = re.compile(
     r"(?P<field>.+)_(?:batch|chunk)(?P<index>[0-9]+)(?P<temp>\.tmp)?\.npy", re.DOTALL
@@ -29,9 +32,13 @@ class AmbiguousError(InputError):
     """The scratch can't be merged without a guess."""
 
 
+class NoRowsError(AmbiguousError):
+    """No row is known to be complete."""
+
+
 class Chunk(NamedTuple):
     path: str
-    index: int
+    number: int
     header: npy.Header | None  # None if it is torn
 
     @property
@@ -47,7 +54,7 @@ def output_name(scratch_name: str) -> str | None:
 
 
 def is_scratch_file(name: str) -> bool:
-    return name in (JOURNAL, METADATA, "_metadata.tmp.npy") or bool(CHUNK.fullmatch(name))
+    return name in (JOURNAL, METADATA, FIELDS, "_metadata.tmp.npy") or bool(CHUNK.fullmatch(name))
 
 
 def expected_rows(folder: str) -> int | None:
@@ -65,13 +72,13 @@ class Scratch:
     metadata_path: str | None = None
     metadata_rows: int = 0
     metadata_problem: str | None = None
-    has_second_chunk: bool = False
+    has_all_fields: bool = False
 
     def leading(self, name: str) -> list[Chunk]:
         """A field's chunks up to its first missing or torn one."""
         pairs = enumerate(self.chunks[name])
         return [
-            c for _, c in itertools.takewhile(lambda p: p[1].header and p[1].index == p[0], pairs)
+            c for _, c in itertools.takewhile(lambda p: p[1].header and p[1].number == p[0], pairs)
         ]
 
     def header(self, name: str) -> npy.Header:
@@ -100,7 +107,7 @@ class Scratch:
     def rows(self) -> int:
         """The rows that every field and the metadata have, or AmbiguousError."""
         if self.metadata_path is None:
-            raise AmbiguousError(f"it has no metadata: neither {JOURNAL} nor a whole {METADATA}")
+            raise NoRowsError(f"it has no metadata: neither {JOURNAL} nor a whole {METADATA}")
         for name in self.chunks:
             headers = [chunk.header for chunk in self.leading(name) if chunk.header]
             kinds = sorted({f"{header.dtype} {header.shape[1:]}" for header in headers})
@@ -113,12 +120,21 @@ class Scratch:
             raise AmbiguousError(self.metadata_problem)
         rows = min(in_fields, self.metadata_rows)
         if not rows:
-            raise AmbiguousError("it has no complete row")
+            raise NoRowsError("it has no complete row")
         if rows > MAX_ROWS:
             raise AmbiguousError(f"it is over the limit of {MAX_ROWS:,} rows")
-        if self.metadata_path.endswith(JOURNAL) and not self.has_second_chunk:
-            raise AmbiguousError("its writer died within the first chunk, so fields may be missing")
+        if self.metadata_path.endswith(JOURNAL) and not self.has_all_fields:
+            raise NoRowsError("its writer died within the first chunk, so fields may be missing")
         return rows
+
+    def durable_rows(self) -> int:
+        """For a writer that resumes. It starts over only if one chunk at most is lost."""
+        try:
+            return self.rows()
+        except NoRowsError:
+            if any(chunk.number for chunks in self.chunks.values() for chunk in chunks):
+                raise
+            return 0
 
     def merged_bytes(self, rows: int, keep_dtype: bool) -> int:
         """About how large the .npz will be."""
@@ -145,12 +161,16 @@ def read_scratch(path: str, names: Iterable[str]) -> Scratch:
         if not match["field"].isprintable():
             raise AmbiguousError(f"{name!r} can't name a member of an .npz")
         chunks, index = scratch.chunks.setdefault(match["field"], []), int(match["index"])
-        scratch.has_second_chunk |= index > 0
+        scratch.has_all_fields |= index > 0
         if not match["temp"]:
             chunks.append(Chunk(f"{path}/{name}", index, _chunk_header(f"{path}/{name}")))
+    if FIELDS in names:
+        with suppress(ValueError, RecursionError):
+            listed = json.loads(read_small(f"{path}/{FIELDS}"))
+            scratch.has_all_fields |= listed == sorted(scratch.chunks)
     for name, chunks in scratch.chunks.items():
-        chunks.sort(key=lambda chunk: chunk.index)
-        if len({chunk.index for chunk in chunks}) < len(chunks):
+        chunks.sort(key=lambda chunk: chunk.number)
+        if len({chunk.number for chunk in chunks}) < len(chunks):
             raise AmbiguousError(f"two chunks of {name} have the same number")
     if len(finals) > 1:
         raise AmbiguousError(f"it has several metadata files: {' and '.join(finals[:2])}")

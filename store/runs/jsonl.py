@@ -4,6 +4,7 @@ Lines are judged with the standard `json`, as their writers do: NaN and huge int
 """
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -46,6 +47,15 @@ class Line(NamedTuple):
         """Each value, with its own line."""
         lines = [self.raw] if self.mended is None else [t + b"\n" for t in self.mended.split(b"\n")]
         return zip(self.values, lines, strict=False)
+
+    def parts(self) -> Iterator[tuple[Any, bytes]]:
+        """Like `records`, but a blank line is there too, with no value."""
+        return self.records() if self.values else iter([(None, self.kept)] if self.kept else [])
+
+    def tail_edit(self) -> tuple[int, bytes]:
+        """The least change that mends this last line: where to cut the file, and what to add."""
+        same = len(os.path.commonprefix([self.raw, self.kept]))
+        return self.offset + same, self.kept[same:]
 
 
 def read(path: str) -> Iterator[Line]:

@@ -62,7 +62,7 @@ def _rows_as(chunk: Chunk, rows: int, dtype: np.dtype[Any]) -> Iterator[disk.Byt
 
 
 def _half_bits(values: np.ndarray) -> np.ndarray:
-    """The bits of `values` as float16, or raise OverflowError if a finite value would become infinite."""
+    """As float16. Raises OverflowError if a finite value would become infinite."""
     with np.errstate(all="ignore"):
         halves = values.astype(_HALF)
     bits = halves.view("<u2")

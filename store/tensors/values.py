@@ -109,7 +109,7 @@ def _float8_table(dtype: str) -> np.ndarray:
         table[exponent == 31] = np.where(fraction[exponent == 31], np.nan, np.inf)
     else:
         table[[128] if dtype.endswith("uz") else [127, 255]] = np.nan
-    return np.where(codes > 127, -table, table).astype(np.float32)
+    return np.asarray(np.where(codes > 127, -table, table), np.float32)
 
 
 def choose(source: Source, spec: str, name: str | None) -> Tensor:

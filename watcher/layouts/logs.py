@@ -72,26 +72,22 @@ class Log:
     def tail_findings(self) -> list[Finding]:
         if self.tail is None:
             return []
-        line = self.tail
-        same = len(os.path.commonprefix([line.raw, line.kept]))
-        rest = line.kept[same:]
-        summary = (
-            "end its last record"
-            if same == len(line.raw)
-            else f"cut a torn tail at line {line.number}"
-        )
-        edit = Edit(self.path, line.offset + same, lambda: [rest])
+        line, (offset, rest) = self.tail, self.tail.tail_edit()
+        is_whole = offset == line.offset + len(line.raw)
+        summary = "end its last record" if is_whole else f"cut a torn tail at line {line.number}"
+        edit = Edit(self.path, offset, lambda: [rest])
         return [Finding("log-tail", self.path, summary, [edit], "mend", blocks_resume=True)]
 
     def rewriting(self) -> Finding:
-        summary = f"rewrite {count(len(self.broken), 'line')}, from line {self.broken[0]}, as whole records"
+        summary = f"rewrite {count(len(self.broken), 'line')} as whole records"
+        summary += f", from line {self.broken[0]}"
         return Finding("log-lines", self.path, summary, [self.rewrite()], blocks_resume=True)
 
     def lines(self, drop: Callable[[Any], bool] = lambda _: False) -> Iterator[tuple[Any, bytes]]:
         """The log as it should be: each record with its line. A blank line has no record."""
         for line in jsonl.read(self.path):
-            for value, text in line.records() if line.values else [(None, line.kept)]:
-                if text and not drop(value):
+            for value, text in line.parts():
+                if not drop(value):
                     yield value, _SEPARATORS.sub(_escape, text) if self.has_separators else text
 
     def rewrite(self, drop: Callable[[Any], bool] = lambda _: False) -> Write:

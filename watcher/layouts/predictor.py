@@ -8,7 +8,7 @@ from typing import Any
 
 from runstow.store.formats.names import is_tensor_name
 from runstow.store.intake import Member, Plan
-from runstow.store.runs import jsonl, rows
+from runstow.store.runs import jsonl, rows, twins
 from runstow.store.runs.rows import MANIFEST, SHARDS, TWIN
 from runstow.store.text import count
 from runstow.watcher.findings import Action, Artifact, Finding, SetAside, Unit
@@ -17,7 +17,6 @@ from runstow.watcher.layouts import logs, loose
 from runstow.watcher.site import Site, has_holes
 
 _FOLDERS = {"cases", "chunks", "steps", "clean_prefeature", SHARDS, "logs"}
-_TWIN_SLACK_NS = 60 * 10**9
 
 
 def _manifests(folder: Folder) -> list[str]:
@@ -203,33 +202,17 @@ def _twin(site: Site, main: _Manifest, twin: _Manifest | None) -> list[Finding]:
     path, has = site.folder.at(TWIN), twin.identities if twin else []
     if has == main.identities or (twin is None and os.path.lexists(path)):
         return []
-    remaining = iter(main.identities)
-    if not all(identity in remaining for identity in has):
-        return [
-            Finding(
-                "twin", path, f"has rows that {MANIFEST} lacks, or in another order", transient=True
-            )
-        ]
-    lacks = f"{count(len(main.identities) - len(has), 'row')} of {MANIFEST}"
     main_status = site.files[main.log.path]
-    if twin and site.files[path].st_mtime_ns > main_status.st_mtime_ns + _TWIN_SLACK_NS:
-        return [Finding("twin", path, f"lacks {lacks}, but is newer: it may be filtered by hand")]
+    newer_by_ns = site.files[path].st_mtime_ns - main_status.st_mtime_ns if twin else 0
+    if why := twins.obstacle(main.identities, has, newer_by_ns):
+        return [Finding("twin", path, why, transient=True)]
 
     def lines() -> Iterator[bytes]:
-        own = twin.log.lines() if twin else iter(())
-        upcoming = next(own, None)
-        for row, text in main.log.lines():
-            while upcoming and not upcoming[1].strip():
-                yield upcoming[1]
-                upcoming = next(own, None)
-            if upcoming and rows.identity(upcoming[0]) == rows.identity(row):
-                text, upcoming = upcoming[1], next(own, None)
-            if text.strip():
-                yield text
-        yield from (text for _, text in itertools.chain(filter(None, [upcoming]), own))
+        return twins.completed(main.log.lines(), twin.log.lines() if twin else iter(()))
 
+    summary = f"add {count(len(main.identities) - len(has), 'row')} of {MANIFEST}"
     write = logs.writing(path, lines, main_status.st_size)
-    return [Finding("twin", path, f"add {lacks}", [write], blocks_resume=True)]
+    return [Finding("twin", path, summary, [write], blocks_resume=True)]
 
 
 def _reports(dataset: _Dataset) -> list[Finding]:

@@ -63,7 +63,7 @@ def look(site: Site, names: set[str]) -> list[Unit]:
 
 
 def _is_accelerate(folder: Folder) -> bool:
-    """accelerate has the same folder names, and ends with these files instead of a trainer state."""
+    """accelerate has the same folder names, and ends with these files and no trainer state."""
     return _STATE not in folder.files and any(n.startswith("random_states_") for n in folder.files)
 
 

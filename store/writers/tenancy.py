@@ -1,0 +1,76 @@
+"""What every writer has: a hold on its directory, and perhaps a ref to publish to."""
+
+import os
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from runstow.store import disk, intake, locks, names, refs
+from runstow.store.api import PathLike, Store
+from runstow.store.errors import InputError
+from runstow.store.intake import Member, Plan
+from runstow.store.root import path_key
+from runstow.store.trees import Node
+
+_open: "weakref.WeakSet[Tenancy]" = weakref.WeakSet()
+
+
+def _release_in_child() -> None:
+    """A data loader's workers must not keep a dead job's directory held."""
+    for tenancy in list(_open):
+        tenancy.release()
+
+
+os.register_at_fork(after_in_child=_release_in_child)
+
+
+class Tenancy:
+    def __init__(
+        self,
+        folder: PathLike,
+        claim: str,
+        ref: str | None,
+        store: Store | None,
+        made_from: Iterable[str],
+    ) -> None:
+        self.folder, self._claim = os.path.realpath(folder), claim
+        self._ref, self._store = ref, store or Store()
+        if ref is not None:
+            names.escape(ref)
+        self._lineage = self._store._lineage(made_from)
+        disk.make_dirs(self.folder)
+        with locks.gate(self.folder):  # a repair that has begun ends first
+            self.release = weakref.finalize(self, os.close, locks.hold(self.folder, claim))
+        _open.add(self)
+
+    def require_open(self) -> None:
+        if not self.release.alive:
+            raise InputError(
+                "this writer is closed, or belongs to the process that forked this one"
+            )
+
+    def temp(self, path: str) -> str:
+        """The same name after a crash, so that doing the step again leaves nothing behind."""
+        folder, name = os.path.split(path)
+        temp = f"{folder}/{disk.TEMP_PREFIX}{path_key(self._claim + name)}"
+        disk.remove(temp)
+        return temp
+
+    def replacing(self, path: str) -> AbstractContextManager[disk.Sink]:
+        disk.make_dirs(os.path.dirname(path))
+        return disk.replacing(path, temp=self.temp(path))
+
+    def publish(
+        self, path: str, meta: dict[str, Any], plan: Member | Plan | None = None
+    ) -> str | None:
+        if self._ref is None:
+            return None
+        ref = refs.Ref(self._store._root.create(), self._ref)
+        fields = refs.note("", meta) | self._lineage | {"source": path}
+
+        def record(node: Node) -> str:
+            ref.move("put", node, fields)
+            return node.hash
+
+        return intake.take(ref.root, path, record, plan)
