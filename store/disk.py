@@ -267,6 +267,8 @@ def make_dir(path: str, mode: int | None = None) -> None:
         if mode is None or not mode & 0o070:
             os.mkdir(path, 0o777 if mode is None else mode)
             return
+        if os.path.isdir(path):
+            return
         # Another user must never meet the folder with the mode that our umask gave it.
         temp = temp_beside(path)
         os.mkdir(temp)

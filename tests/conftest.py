@@ -2,6 +2,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import disks
 import pytest
 
 from runstow.store import Store, disk
@@ -42,3 +43,12 @@ def in_memory():
     folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
     yield folder
     disk.remove(str(folder))
+
+
+@pytest.fixture(params=["ext4", "xfs"])
+def image(request, in_memory, monkeypatch):
+    """A small real filesystem, with the store on it."""
+    with disks.disk(in_memory, request.param) as made:
+        made.kind = request.param
+        monkeypatch.setenv("RUNSTOW_STORE", str(made.path / "store"))
+        yield made

@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+import random
 import threading
 import traceback
 import warnings
@@ -11,8 +12,8 @@ from helpers import IS_LONG
 
 from runstow.store import RunstowError, disk
 
-_CHANGES = """pwrite fsync rename link symlink unlink mkdir rmdir ftruncate truncate utime chmod fchmod
-    chown posix_fallocate"""
+_CHANGES = """pwrite fsync rename link symlink unlink mkdir rmdir ftruncate truncate utime
+    chmod fchmod chown posix_fallocate"""
 _KILLED, _UNREACHED, _CRASHED, _RAISED, _SURVIVED = range(70, 75)
 
 
@@ -44,10 +45,11 @@ def _arm(point, fault, state):
         wrap(os, name)
     wrap(os, "open", lambda _, flags, *__: flags & os.O_CREAT)
     wrap(disk, "_call")
+    return counter
 
 
 def attempt(work, point, fault):
-    """Run `work` in a child. None if it made fewer changes than `point`; else whether it returned."""
+    """Run `work` in a child. None if it never reached `point`; else whether it returned."""
     with warnings.catch_warnings(action="ignore"):
         pid = os.fork()
     if pid == 0:
@@ -97,3 +99,39 @@ def tally(what, number):
     if path := os.environ.get("RUNSTOW_TALLY"):
         with open(path, "a") as file:
             file.write(f"{what}\t{number}\t{os.environ['PYTEST_CURRENT_TEST']}\n")
+
+
+def power_cuts(image, prepare, work, check, count=3):
+    """Stop `work` at steps spread over it, and after its end, and cut the power each time."""
+    image.format()
+    prepare()
+    with warnings.catch_warnings(action="ignore"):
+        last = _steps_of(work)
+    count *= 4 if IS_LONG else 1
+    for point in [*random.Random(0).sample(range(last), min(last, count - 1)), last + 999]:
+        image.format()
+        prepare()
+        image.settle()
+        returned = attempt(work, point, "kill")
+        image.cut_power()
+        try:
+            check(returned is None)
+        except BaseException as error:
+            error.add_note(f"after a power cut at step {point}")
+            raise
+    tally("power cuts", min(last + 1, count))
+
+
+def _steps_of(work):
+    ours, theirs = os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            counter = _arm(-1, "kill", {})
+            work()
+            os.write(theirs, b"%d" % next(counter))
+        finally:
+            os._exit(0)
+    os.waitpid(pid, 0)
+    os.close(theirs)
+    with open(ours) as pipe:
+        return int(pipe.read())

@@ -158,3 +158,16 @@ def agent(*arguments, log="agent.log", **more):
         wait_for(has_scanned)
         yield process
     assert "Traceback" not in Path(log).read_text()
+
+
+def bytes_read():
+    """By this process, from files or anything else."""
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def peak_bytes(*arguments):
+    """The command's peak memory. A child's counts from its parent's, so a small one is between."""
+    between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
+    between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    said = subprocess.check_output([sys.executable, "-c", between, *RUNSTOW, *arguments], text=True)
+    return 1024 * int(said.split()[-1])

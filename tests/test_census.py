@@ -1,13 +1,11 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import scenes
-from helpers import DAY, RUNSTOW, age, cli, contents, left, recover, versions, write
+from helpers import DAY, age, cli, contents, left, peak_bytes, recover, versions, write
 from scenes import NPZ, activations, assert_layer, chop, extractors_npz, layer, npy
 
 
@@ -180,10 +178,5 @@ def test_memory_does_not_grow_with_the_layer(run):
             write(run / f"l3_census_raw.tmp/x_chunk{number}.npy", header), len(header) + 200_000_000
         )
     write(run / "l3_census_raw.tmp/_metadata.jsonl", scenes.lines(scenes.prompts(2000)))
-    # A child's peak counts from its parent's, so a small parent is put between.
-    between = "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:]); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    said = subprocess.check_output(
-        [sys.executable, "-c", between, *RUNSTOW, "finalize", run], text=True
-    )
-    assert int(said.split()[-1]) < 100_000
+    assert peak_bytes("finalize", run) < 100e6
     assert (run / NPZ).stat().st_size > 200_000_000

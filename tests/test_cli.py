@@ -39,7 +39,7 @@ def test_the_basic_round(store):
         (["put", "f", "--ref", "../x"], 1, "no ref name"),
         (["put", "f", "--meta", "step"], 2, "KEY=VALUE"),
         (["ls", "--store", "none"], 1, "no store at"),
-        (["put", "f", "--store", "."], 1, "not a store"),
+        (["init", "--store", "."], 1, "not a store"),
         (["gc", "--grace", "soon"], 2, "no duration"),
         (["recover", "f"], 1, "not a directory"),
         (["undo", "."], 1, "no repair"),

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from blake3 import blake3
-from helpers import contents, object_path, put, read, rot, write
+from helpers import bytes_read, contents, object_path, put, read, rot, write
 
 from runstow.store import (
     ConflictError,
@@ -112,11 +112,11 @@ def test_a_spec_with_two_meanings_is_refused(store):
 
 
 def test_putting_the_same_again_adds_no_entry_and_reads_nothing(store):
-    path, seen = write("big", os.urandom(3 << 20)), []
+    path = write("big", os.urandom(3 << 20))
     store.put(path, "r")
-    with pulse.listening(seen.append):
-        store.put(path, "r")
-    assert len(store.log("r")) == 1 and len(seen) == 1
+    before = bytes_read()
+    store.put(path, "r")
+    assert len(store.log("r")) == 1 and bytes_read() - before < 1 << 20
 
 
 def test_a_rewrite_that_keeps_size_and_mtime_is_noticed(store):

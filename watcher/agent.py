@@ -142,7 +142,7 @@ class Agent:
             "started": self._started,
             "seen": self._reported,
             "stopped": stopped,
-            "last_scan": min(filter(None, scans)) if all(scans) else None,
+            "last_scan": min(filter(None, scans), default=None) if all(scans) else None,
             "watches": [patrol.watch.name for patrol in self._patrols],
             "problems": problems + self._chores.problems(),
         }

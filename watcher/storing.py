@@ -60,7 +60,10 @@ def store_all(site: Site, artifacts: list[Artifact], history: list[Repair]) -> I
     for _, group in itertools.groupby(artifacts, key=lambda artifact: artifact.ref):
         for candidate in _in_order([_Candidate(artifact) for artifact in group]):
             path = candidate.artifact.path
-            if site.recall(key := f"stored:{path.removeprefix(site.path)}", candidate.version):
+            if site.recall(
+                key := f"stored:{candidate.artifact.ref}:{os.path.basename(path)}",
+                candidate.version,
+            ):
                 continue
             try:
                 outcome = _store(site, candidate, history)

@@ -50,7 +50,7 @@ def _read(root: Root) -> list[tuple[Watch, str]]:
 
 def _watch(row: dict[str, Any]) -> Watch:
     known = {field.name for field in dataclasses.fields(Watch)}
-    globs = {key: tuple(row.get(key, ())) for key in ("logs", "ignore")}
+    globs: dict[str, Any] = {key: tuple(row.get(key, ())) for key in ("logs", "ignore")}
     return Watch(**{key: value for key, value in (row | globs).items() if key in known})
 
 

@@ -30,6 +30,7 @@ from runstow.store.trees import Node
 
 _LEAST_FILE_BYTES = 16 << 10
 _LEAST_TENSOR_BYTES = 16 << 10
+_LEAST_PROSPECT_BYTES = 64 << 10
 _SAMPLE_BYTES = 128 << 10
 _PAYS_BELOW = 0.97
 
@@ -315,7 +316,9 @@ class Packer:
             if file.is_new:
                 data = recipes.encode(file.recipe())
                 growth += len(data)
-                if growth + 4096 * len(staged) > size * _PAYS_BELOW:
+                # Tensors that save nothing alone may yet be shared with, or be the base of, others.
+                has_prospects = not is_opaque and size >= _LEAST_PROSPECT_BYTES
+                if growth + 4096 * len(staged) > size * _PAYS_BELOW and not has_prospects:
                     self._unpaying.add(file.digest)
                     return
                 batch.stage_bytes("packs", file.digest, data)

@@ -10,7 +10,7 @@ from runstow.store import disk
 
 # With next to no hash table, zstd is mostly an entropy coder, which is all that planes reward.
 _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7, window_log=17, target_length=1
+    strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7
 )
 _threads = threading.local()
 

@@ -56,7 +56,7 @@ class Bucket:
         origin.require_no_secret(url)
         if urlsplit(url).scheme not in _SCHEMES:
             raise InputError(f"{url} is no remote: use s3://, gs://, az://, file:// or a path")
-        self.name = url
+        self.name = redacted(url)
         endpoints = (
             value for name, value in os.environ.items() if re.match("(AWS|AZURE)_.*ENDPOINT", name)
         )

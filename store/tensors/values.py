@@ -4,6 +4,7 @@ import difflib
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,8 +30,20 @@ _FLOAT8 = {
 
 def is_readable(tensor: Tensor) -> bool:
     """Not pickled objects, nor a dtype that is unknown here, nor a broadcast of absurd size."""
-    is_known = tensor.dtype in ITEM_BYTES or tensor.dtype[:1] in "<>|"
+    is_known = tensor.dtype in ITEM_BYTES or _is_numpys(tensor)
     return is_known and tensor.item_bytes > 0 and tensor.elements <= (1 << 24) + 1024 * tensor.size
+
+
+def _is_numpys(tensor: Tensor) -> bool:
+    try:
+        dtype = (
+            np.dtype(tensor.dtype)
+            if re.fullmatch(r"[<>|][a-zA-Z][0-9]+(\[\w+\])?", tensor.dtype)
+            else None
+        )
+    except (TypeError, ValueError):
+        return False
+    return dtype is not None and not dtype.hasobject and dtype.itemsize == tensor.item_bytes
 
 
 class Reader:

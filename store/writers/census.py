@@ -149,6 +149,7 @@ class CensusWriter:
         disk.rename(self._scratch, temp := self._home.temp(self._scratch))
         disk.sync_path(self._home.folder)
         disk.remove(temp)
+        disk.sync_path(self._home.folder)
 
     def _resume(self) -> None:
         folder, name = os.path.split(self._output)

@@ -1,0 +1,79 @@
+"""Timing commands until their writes are on disk, and printing what was measured."""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from runstow.store import disk
+
+ENVIRONMENT = os.environ | {
+    "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    "DVC_NO_ANALYTICS": "1",
+    "RESTIC_PASSWORD": "benchmark",
+    "BORG_UNKNOWN_UNENCRYPTED_REPO_ACCESS_IS_OK": "yes",
+    "OXEN_NO_UPDATE_CHECK": "1",
+}
+ENVIRONMENT.pop("RUNSTOW_REMOTE", None)
+
+
+def shell(command: str, folder: Path) -> None:
+    """Homes and caches are inside `folder`, so that each round starts from nothing."""
+    own = {
+        "HOME": f"{folder}/home",
+        "RUNSTOW_STORE": f"{folder}/store",
+        "DVC_SITE_CACHE_DIR": f"{folder}/home/dvc",
+    }
+    (folder / "home").mkdir(parents=True, exist_ok=True)
+    done = subprocess.run(
+        command, shell=True, cwd=folder, env=ENVIRONMENT | own, capture_output=True
+    )
+    if done.returncode:
+        sys.exit(f"{command}: {done.stderr.decode(errors='replace')[-999:]}")
+
+
+def seconds(command: str, folder: Path) -> float:
+    os.sync()
+    started = time.perf_counter()
+    shell(command, folder)
+    os.sync()
+    return time.perf_counter() - started
+
+
+def with_peak(command: str, folder: Path) -> tuple[float, float]:
+    """Seconds, and peak memory in MB. A small parent stands between, as a child inherits its peak."""
+    between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
+    between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss, file=open('peak', 'w'))"
+    taken = seconds(f'{sys.executable} -S -c "{between}" {command}', folder)
+    return taken, int((folder / "peak").read_text()) * 1024 / 1e6
+
+
+def per_call(work: Callable[[], object], calls: int) -> float:
+    times = []
+    for _ in range(calls):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def warm(folder: Path) -> None:
+    subprocess.run(f"find '{folder}' -type f -exec cat {{}} + >/dev/null", shell=True, check=True)
+
+
+def remove(path: Path) -> None:
+    disk.remove(str(path))
+
+
+def compare(title: str, rounds: dict[str, list[float]]) -> None:
+    """Medians, with their range, and as a ratio to the first."""
+    print(f"\n{title}")
+    base = statistics.median(next(iter(rounds.values())))
+    for name, times in rounds.items():
+        median = statistics.median(times)
+        print(
+            f"  {name:<24}{median:8.3f} s {median / base:6.2f} x   ({min(times):.3f} to {max(times):.3f})"
+        )

@@ -1,0 +1,55 @@
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import cli, put
+
+from runstow.watcher import config, metrics, status
+
+needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+SHIPPED = Path(__file__).parent.parent / "systemd"
+
+
+def test_a_user_unit_runs_the_installed_command(tmp_path, monkeypatch, store):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home := tmp_path / "100% $odd"))
+    (odd := tmp_path / 'a "b"\n[x]').mkdir()
+    (tmp_path / "second").mkdir()
+    cli("service", "install", "--user", f"first={odd}")
+    cli("service", "install", "--user", "second", f"first={odd}")
+    loaded = config.load(str(home / "runstow/agent.toml"))
+    assert [(watch.name, watch.path) for watch in loaded.watches] == [
+        ("first", str(odd)),
+        ("second", str(tmp_path / "second")),
+    ]
+    assert loaded.store == str(store.path)
+    start = re.search("ExecStart=(.*)", (home / "systemd/user/runstow.service").read_text())[1]
+    assert "100%% $$odd" in start
+    assert b"runstow" in subprocess.check_output([*shlex.split(start)[:4], "--version"], env={})
+
+
+@needs_systemd
+def test_the_system_unit_is_valid_and_confined(tmp_path, run):
+    cli("service", "install", run, "--system", "--run-as", "root", "--root", tmp_path)
+    unit = shutil.copy(tmp_path / "etc/systemd/system/runstow@.service", "runstow@root.service")
+    subprocess.run(["systemd-analyze", "verify", "--recursive-errors=no", f"./{unit}"], check=True)
+    subprocess.run(
+        ["systemd-analyze", "security", "--offline=true", "--threshold=30", f"./{unit}"], check=True
+    )
+
+
+def test_the_example_configuration_is_valid(tmp_path):
+    text = re.sub(r"(?m)^# (\w+ = |\[\[)", r"\1", (SHIPPED / "agent.toml").read_text())
+    (tmp_path / "all.toml").write_text(text)
+    assert config.load(str(tmp_path / "all.toml")).watches[0].ignore
+
+
+def test_the_alert_rules_name_real_metrics(store):
+    put(store, b"x")
+    store._root.write_cache("push", {"url": "s3://b"})
+    text = metrics.render(status.status(store._root)).decode()
+    for rule in yaml.safe_load((SHIPPED / "alerts.yml").read_text())["groups"][0]["rules"]:
+        assert "\n" + re.search(r"runstow_\w+", rule["expr"])[0] + "{" in text
