@@ -81,7 +81,8 @@ def reflink(work: Path, options: argparse.Namespace) -> None:
     if os.geteuid() or not shutil.which("mkfs.xfs"):
         return print("\nput on XFS: skipped, as it needs root and xfsprogs")
     timing.shell(
-        "truncate -s 8G xfs.image && mkfs.xfs -q xfs.image && mkdir xfs && mount -o loop xfs.image xfs",
+        "truncate -s 8G xfs.image && mkfs.xfs -q xfs.image && mkdir xfs"
+        " && mount -o loop xfs.image xfs",
         work,
     )
     try:
@@ -97,9 +98,7 @@ def reflink(work: Path, options: argparse.Namespace) -> None:
 
 def pack(work: Path, options: argparse.Namespace) -> None:
     sets = options.checkpoints or data.fine_tuning(work / "checkpoints")
-    print(
-        "\npack --all: share of raw; MB/s and peak MB to pack, and to cat the newest and the slowest"
-    )
+    print("\npack --all: share of raw; then packing, and cat of the newest and the slowest")
     for kind in ("bf16", "frozen", "full"):
         files, folder = sorted((sets / kind).iterdir()), work / f"pack-{kind}"
         raw, packs = sum(path.stat().st_size for path in files), []

@@ -44,7 +44,7 @@ def seconds(command: str, folder: Path) -> float:
 
 
 def with_peak(command: str, folder: Path) -> tuple[float, float]:
-    """Seconds, and peak memory in MB. A small parent stands between, as a child inherits its peak."""
+    """Seconds, and peak memory in MB. Peaks are inherited, so a small parent is between."""
     between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
     between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss, file=open('peak', 'w'))"
     taken = seconds(f'{sys.executable} -S -c "{between}" {command}', folder)
@@ -75,5 +75,6 @@ def compare(title: str, rounds: dict[str, list[float]]) -> None:
     for name, times in rounds.items():
         median = statistics.median(times)
         print(
-            f"  {name:<24}{median:8.3f} s {median / base:6.2f} x   ({min(times):.3f} to {max(times):.3f})"
+            f"  {name:<24}{median:8.3f} s {median / base:6.2f} x"
+            f"   ({min(times):.3f} to {max(times):.3f})"
         )

@@ -121,7 +121,7 @@ def recover(
     type=click.IntRange(0, 64),
     default=0,
     metavar="N",
-    help="Layers at once [one a core, up to 8].",
+    help="Layers at once [two a core, up to 8].",
 )
 @_keep_dtype
 @click.option(
@@ -146,7 +146,7 @@ def finalize(
         ingest=False,
         finalize=True,
         allow_pickle=allow_pickle,
-        workers=workers or pulse.cores(),
+        workers=workers or min(8, 2 * pulse.cores()),
     )
     outcomes = Pass(options.root(), _watch(folder, keep_dtype=keep_dtype), mode).run(
         os.path.realpath(folder)

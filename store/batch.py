@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
@@ -16,6 +17,7 @@ from runstow.store.trees import Node
 
 # A pack must not appear before its pieces, nor a tree before its members.
 _ORDER = ("pieces", "packs", "blobs", "trees")
+_FILES_BETWEEN_FLUSHES = 4000
 
 
 class CollectedError(ConflictError):
@@ -27,6 +29,7 @@ class Batch(ExitStack):
         super().__init__()
         self.root, self.guard = root, guard
         self._scratch: tuple[str, int] | None = None
+        self._opening = threading.Lock()
         self._count = itertools.count()
         self._staged: dict[str, dict[str, str]] = {area: {} for area in _ORDER}
         self._present: dict[str, set[str]] = {area: set() for area in _ORDER}
@@ -39,8 +42,8 @@ class Batch(ExitStack):
         return f"{self._open_scratch()[0]}/{next(self._count)}"
 
     def _open_scratch(self) -> tuple[str, int]:
-        if self._scratch is None:
-            self._scratch = self.enter_context(self.root.scratch())
+        with self._opening:
+            self._scratch = self._scratch or self.enter_context(self.root.scratch())
         return self._scratch
 
     def count_on(self, area: str, digest: str) -> None:
@@ -54,7 +57,8 @@ class Batch(ExitStack):
         if digest in self._staged[area] or digest in self._present[area]:
             return True
         # What is there is hashed, not trusted: putting content again is how users heal it.
-        if objects.kind_of(self.root, digest) and objects.is_intact(self.root, kind, digest):
+        is_there = self.root.has(area, digest) or self.root.has("packs", digest)
+        if is_there and objects.is_intact(self.root, kind, digest):
             self.count_on(area, digest)
             return True
         return False
@@ -71,11 +75,19 @@ class Batch(ExitStack):
         return digest
 
     def stage_bytes(self, area: str, digest: str, data: bytes) -> None:
-        temp = self.temp()
-        with disk.new_file(temp, 0o600, self.guard, sync=False) as sink:
-            sink.write(data)
-            self.finish(sink.fd, len(data))
+        # Not disk.new_file, whose layers cost as much as a small file's system calls.
+        if self.guard:
+            self.guard(len(data))
+        fd = os.open(temp := self.temp(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            disk.write_all(fd, data, 0)
+            self.finish(fd, len(data))
+        finally:
+            os.close(fd)
         self.stage(area, digest, temp)
+        pulse.beat(len(data))
+        if len(self._staged[area]) % _FILES_BETWEEN_FLUSHES == 0:
+            disk.start_syncing(self.root.path)
 
     def add_tree(self, name: str, nodes: list[Node]) -> Node:
         digest = self.add_bytes(trees.encode(nodes), "tree")
@@ -111,7 +123,7 @@ class Batch(ExitStack):
         if self.guard:
             self.guard(size)
         pulse.expect(size)
-        return self.add_stream(source.blocks(0, size), can_repeat=True)
+        return self.add_stream(source.passing_blocks(size), can_repeat=True)
 
     def _keep(self, temp: str, node: Node, can_repeat: bool) -> Node:
         if self._has("file", node.hash) and can_repeat:
@@ -133,7 +145,7 @@ class Batch(ExitStack):
             folders = set()
             for area, digests in self._present.items():
                 for digest in digests:
-                    if not os.path.exists(root.object_path(area, digest)):
+                    if not root.has(area, digest):
                         if area != "blobs" or not objects.kind_of(root, digest):
                             raise CollectedError(
                                 f"{digest[:12]} was collected meanwhile; try again"

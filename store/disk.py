@@ -5,6 +5,7 @@ import fcntl
 import functools
 import os
 import stat
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -108,11 +109,14 @@ class Sink:
         write_all(self.fd, data, self.size)
         self.size += len(data)
         if self.size - self._flushed >= _FLUSH_BYTES:
-            # Only a hint to start writing: it waits for nothing, so errors stay for fsync.
-            _libc().sync_file_range(self.fd, self._flushed, self.size - self._flushed, 2)
-            self._flushed = self.size
+            self.hurry()
         pulse.beat(len(data))
         return len(data)
+
+    def hurry(self) -> None:
+        """Only a hint to start writing: it waits for nothing, so errors stay for fsync."""
+        _libc().sync_file_range(self.fd, self._flushed, self.size - self._flushed, 2)
+        self._flushed = self.size
 
     def write_each(self, blocks: Iterable[Bytes]) -> None:
         for block in blocks:
@@ -244,6 +248,17 @@ def sync_many(paths: Iterable[str], anchor: int) -> None:
     for path in paths:
         sync_path(path)
         pulse.beat()
+
+
+def start_syncing(folder: str) -> None:
+    """Let the disk begin on many small files while more are written. Errors wait for a sync."""
+
+    def write_out() -> None:
+        with suppress(OSError), opened(folder) as fd:
+            _libc().syncfs(fd)
+
+    if _syncfs_is_sound(folder):
+        threading.Thread(target=write_out, daemon=True).start()
 
 
 def _syncfs_is_sound(path: str) -> bool:

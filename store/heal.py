@@ -66,7 +66,7 @@ def _heal(root: Root, problems: list[Problem], elsewhere: Elsewhere | None) -> N
 
 
 def _is_plain(root: Root, digest: str) -> bool:
-    return any(os.path.exists(root.object_path(area, digest)) for area in ("blobs", "trees"))
+    return any(root.has(area, digest) for area in ("blobs", "trees"))
 
 
 def _sources(root: Root, wanted: set[str]) -> Iterator[tuple[str, str]]:

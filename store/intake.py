@@ -14,6 +14,7 @@ from runstow.store.source import digest_of, open_file
 from runstow.store.trees import Node
 
 _TICK_NS = 12_000_000  # file times follow the kernel's tick, which is 10 ms at the most
+_OWN_THREAD_BYTES = 16 << 20
 _T = TypeVar("_T")
 
 
@@ -77,6 +78,7 @@ class Intake:
             raise InputError(f"{path[:200]} is nested past the limit of {trees.MAX_DEPTH} levels")
         old, nodes, present = self._read_notes(path), [], os.listdir(path)
         notes = {name: old[name] for name in present if name in old}
+        large: list[tuple[str, str, Member]] = []
         for name in present if plan is None else plan:
             child = f"{path}/{name}"
             member = Member(os.lstat(child)) if plan is None else plan[name]
@@ -88,8 +90,12 @@ class Intake:
                 nodes.append(self._folder(child, None, depth + 1))
             elif stat.S_ISLNK(member.status.st_mode):
                 nodes.append(Node(name, "link", target=os.readlink(child)))
+            elif member.status.st_size > _OWN_THREAD_BYTES:
+                large.append((child, name, member))
             else:
                 nodes.append(self._file(child, name, member, notes))
+        workers = min(len(large), 2 * pulse.cores(), 4)
+        nodes += pulse.in_parallel(lambda file: self._file(*file, notes), large, workers)
         if notes != old:
             self._notes.append((path, notes))
         return self._batch.add_tree(os.path.basename(path), nodes)

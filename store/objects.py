@@ -12,7 +12,7 @@ from runstow.store.errors import DamageError, FormatError, InputError, NotFoundE
 from runstow.store.names import is_hash
 from runstow.store.packs import pieces, recipes
 from runstow.store.root import Root
-from runstow.store.source import FileSource, Source, hash_file, read_small
+from runstow.store.source import FileSource, Source, digest_of, hash_file, read_small
 from runstow.store.trees import Node
 
 AREAS = {"blobs": "file", "trees": "tree", "packs": "file"}
@@ -47,7 +47,7 @@ def missing(digest: str) -> NotFoundError:
 
 def kind_of(root: Root, digest: str) -> str | None:
     for area, kind in AREAS.items():
-        if os.path.exists(root.object_path(area, digest)):
+        if root.has(area, digest):
             return kind
     return None
 
@@ -106,17 +106,21 @@ def _open_pack(root: Root, digest: str) -> Source:
 
 def check_pack(root: Root, digest: str) -> None:
     """Read the packed form back, whether or not the plain one is there too."""
-    for _ in _checked(root, digest, _open_pack(root, digest)):
-        pass
+    _check(root, digest, _open_pack(root, digest))
+
+
+def _check(root: Root, digest: str, source: Source) -> None:
+    with closing(source):
+        try:
+            if digest_of(source) != digest:
+                raise damaged(root, digest)
+        except FormatError as error:
+            raise damaged(root, digest, str(error)) from None
 
 
 def read_blob(root: Root, digest: str) -> Iterator[bytes]:
     """A blob's bytes. The last block is held back until the hash is known to be right."""
-    yield from _checked(root, digest, _open(root, digest))
-
-
-def _checked(root: Root, digest: str, source: Source) -> Iterator[bytes]:
-    with closing(source):
+    with closing(_open(root, digest)) as source:
         try:
             yield from hashing(source, digest, lambda _: damaged(root, digest))
         except FormatError as error:
@@ -139,8 +143,7 @@ def check_blob(root: Root, digest: str) -> None:
     """Hash a blob, and seal it again if it is right."""
     path = root.object_path("blobs", digest)
     before = disk.lstat(path)
-    for _ in read_blob(root, digest):
-        pass
+    _check(root, digest, _open(root, digest))
     if before and not is_sealed(before):
         with suppress(OSError):  # another user's, or a read-only store: it is hashed each time
             os.chmod(path, root.object_mode)
@@ -150,7 +153,7 @@ def check_blob(root: Root, digest: str) -> None:
 def is_intact(root: Root, kind: str, digest: str) -> bool:
     try:
         if kind == "tree":
-            read_tree(root, digest)
+            _read_listing(root, digest)
         else:
             check_blob(root, digest)
     except (DamageError, NotFoundError, InputError, OSError):
@@ -166,13 +169,18 @@ def is_copy(path: str, node: Node, thorough: bool) -> bool:
     return not thorough or hash_file(path) == node.hash
 
 
-def read_tree(root: Root, digest: str) -> list[Node]:
+def _read_listing(root: Root, digest: str) -> bytes:
     try:
         listing = read_small(root.object_path("trees", digest), trees.MAX_LISTING_BYTES)
     except FileNotFoundError:
         raise missing(digest) from None
     if trees.digest_of(listing) != digest:
         raise damaged(root, digest)
+    return listing
+
+
+def read_tree(root: Root, digest: str) -> list[Node]:
+    listing = _read_listing(root, digest)
     try:
         return trees.decode(listing)
     except DamageError as error:

@@ -57,6 +57,9 @@ class Root:
     def object_path(self, area: str, digest: str) -> str:
         return f"{self.path}/{area}/{digest[:2]}/{digest}"
 
+    def has(self, area: str, digest: str) -> bool:
+        return os.access(f"{self.path}/{area}/{digest[:2]}/{digest}", os.F_OK, effective_ids=True)
+
     def exists(self) -> bool:
         return bool(self.id) or os.path.exists(self.at("store.json"))
 

@@ -10,6 +10,8 @@ from blake3 import blake3
 from runstow.store import disk, pulse
 from runstow.store.errors import FormatError, UnsupportedError
 
+_CACHED_BYTES = 256 << 10
+
 
 class Source(Protocol):
     size: int
@@ -51,6 +53,17 @@ class FileSource:
             pulse.beat()
             yield self.read(start, min(disk.BLOCK_BYTES, end - start))
 
+    def passing_blocks(self, length: int | None = None) -> Iterator[memoryview]:
+        """Faster than `blocks`, but each is valid only until the next: the buffer is reused."""
+        at, end = 0, self.size if length is None else length
+        buffer = memoryview(bytearray(min(end, _CACHED_BYTES)))
+        while at < end:
+            pulse.beat()
+            if not (got := os.preadv(self.fd, [buffer[: end - at]], at)):
+                raise FormatError("it shrank while it was read")
+            yield buffer[:got]
+            at += got
+
     def close(self) -> None:
         os.close(self.fd)
 
@@ -72,7 +85,7 @@ def read_small(path: str, limit_bytes: int = 64 << 20) -> bytes:
 
 def digest_of(source: Source) -> str:
     hasher = blake3()
-    for block in source.blocks():
+    for block in source.passing_blocks() if isinstance(source, FileSource) else source.blocks():
         hasher.update(block)
     return hasher.hexdigest()
 

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -35,14 +36,14 @@ def digest_of(listing: bytes) -> str:
 
 
 def _line(node: Node) -> str:
-    start = f'{{"name":{json.dumps(node.name)},"type":"{node.type}"'
+    start = f'{{"name":{_quoted(node.name)},"type":"{node.type}"'
     if node.type == "link":
-        return f'{start},"target":{json.dumps(node.target)}}}\n'
+        return f'{start},"target":{_quoted(node.target)}}}\n'
     return f'{start},"hash":"{node.hash}","size":{node.size}}}\n'
 
 
 def encode(nodes: Iterable[Node]) -> bytes:
-    ordered = sorted(nodes, key=lambda node: os.fsencode(node.name))
+    ordered = sorted(nodes, key=lambda node: node.name.encode(errors="surrogateescape"))
     listing = _HEADER + "".join(map(_line, ordered)).encode()
     if len(listing) > MAX_LISTING_BYTES:
         raise InputError(f"a folder's listing is over the limit of {MAX_LISTING_BYTES >> 20} MiB")

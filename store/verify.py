@@ -45,7 +45,7 @@ def check_object(root: Root, area: str, digest: str) -> str | None:
             objects.read_tree(root, digest)
         elif area == "pieces":
             pieces.check(root, digest)
-        elif area == "blobs" or not os.path.exists(root.object_path("blobs", digest)):
+        elif area == "blobs" or not root.has("blobs", digest):
             objects.check_blob(root, digest)
         else:
             objects.check_pack(root, digest)
@@ -65,7 +65,7 @@ def verify(root: Root) -> tuple[Verified, Marks]:
         found = ((area, digest, check_object(root, area, digest)) for area, digest in group)
         return [Problem("damaged", area[:-1], digest, why) for area, digest, why in found if why]
 
-    for problems in pulse.in_parallel(check, groups, pulse.cores()):
+    for problems in pulse.in_parallel(check, groups, 2 * pulse.cores()):
         result.problems += problems
     result.problems += _piece_problems(root, [p.what for p in result.problems if p.kind == "pack"])
     with ExitStack() as stack:
@@ -118,7 +118,7 @@ def _piece_problems(root: Root, broken_packs: list[str]) -> Iterator[Problem]:
     }
     faults = {}
     for digest in sorted(pieces.with_bases(root, named, lenient=True)):
-        is_there = os.path.exists(root.object_path("pieces", digest))
+        is_there = root.has("pieces", digest)
         if why := check_object(root, "pieces", digest) if is_there else "it is not in the store":
             faults[digest] = Problem("damaged" if is_there else "missing", "piece", digest, why)
     for digest, problem in faults.items():

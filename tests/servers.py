@@ -4,9 +4,11 @@ import os
 import socket
 import subprocess
 import sys
-import urllib.request
 from contextlib import ExitStack, suppress
 
+import boto3
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 from helpers import wait_for
 
 WEED = os.environ.get("RUNSTOW_WEED")
@@ -68,22 +70,28 @@ class Server:
             ]
             command += [f"{name}={port}" for name, port in zip(names, self._ports, strict=True)]
         with open(self._folder / "log", "ab") as log:
-            self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self._folder)
-        wait_for(lambda: self._put("bucket") or self._put("bucket/ready", b"x"), 120)
-        wait_for(lambda: self._put("bucket/ready", b"x"), 120)
+            settings = os.environ | environment(
+                self.port
+            )  # SeaweedFS takes its one user from these
+            self._process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=self._folder, env=settings
+            )
+        try:
+            wait_for(self._takes_writes, 90)
+        except BaseException:
+            self.stop()
+            raise
 
-    def _put(self, path, data=b""):
+    def _takes_writes(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()[-2000:]
-        headers = {"Content-Type": "application/octet-stream"}
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}/{path}", data, headers, method="PUT"
-        )
-        with (
-            suppress(OSError),
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=20),
-        ):
-            return True
-        return False
+        patience = Config(retries={"total_max_attempts": 1}, read_timeout=20, proxies={})
+        address = f"http://127.0.0.1:{self.port}"
+        keys = {"aws_access_key_id": "tester", "aws_secret_access_key": SECRET}
+        client = boto3.client("s3", "us-east-1", endpoint_url=address, config=patience, **keys)
+        with suppress(BotoCoreError, ClientError):
+            client.create_bucket(Bucket="bucket")
+        with suppress(BotoCoreError, ClientError):
+            return client.put_object(Bucket="bucket", Key="ready", Body=b"x")
 
     def stop(self):
         self._process.terminate()

@@ -6,7 +6,6 @@ frees their space without touching the rest.
 
 import functools
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
@@ -82,7 +81,7 @@ class _File(ExitStack):
 
     def __init__(self, root: Root, digest: str) -> None:
         super().__init__()
-        self.digest, self.is_new = digest, not os.path.exists(root.object_path("packs", digest))
+        self.digest, self.is_new = digest, not root.has("packs", digest)
         self.source = self.enter_context(objects.open_blob(root, digest))
         self._root = root
 
@@ -181,6 +180,7 @@ def _write_pieces(
                 )
             )
             batch.finish(sink.fd, sink.size)
+            sink.hurry()
         yield task, temp, sink.size
 
 
@@ -233,7 +233,7 @@ class Packer:
         return self.result
 
     def _is_packed(self, digest: str) -> bool:
-        return os.path.exists(self._root.object_path("packs", digest))
+        return self._root.has("packs", digest)
 
     def _pack_series(self, digests: list[str], stay_plain: set[str]) -> None:
         """A file stays plain until the next older one is packed, which reads it as its base."""
@@ -267,9 +267,7 @@ class Packer:
             {(c.name, c.width, c.size): (c, p) for c, p in newer.cuts if c.name} if newer else {}
         )
         for cut, piece in file.cuts:
-            is_stored = piece in chains.bases and os.path.exists(
-                self._root.object_path("pieces", piece)
-            )
+            is_stored = piece in chains.bases and self._root.has("pieces", piece)
             if piece in tasks or (is_stored and (file.is_new or chains.bases[piece])):
                 continue
             base_cut, base = neighbours.get((cut.name or "", cut.width, cut.size)) or (None, "")
@@ -325,7 +323,6 @@ class Packer:
             # A piece that replaces another is read back first, as no plain copy is left of it.
             recipe = file.recipe() if file.is_new else recipes.read(root, file.digest)
             if staged or file.is_new:
-                batch.sync(staged.values())
                 with closing(PackedSource(root, recipe, staged)) as packed:
                     if digest_of(packed) != file.digest:
                         raise objects.damaged(root, file.digest)

@@ -13,6 +13,8 @@ _ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, hash_log=6, min_match=7
 )
 _threads = threading.local()
+# Once glibc has freed a block this large, it keeps smaller ones instead of faulting them in anew.
+bytes(24 << 20)
 
 
 def _coders() -> Any:

@@ -1,6 +1,5 @@
 """A recipe: the ranges of pieces that, joined, give a file's bytes."""
 
-import os
 from typing import NamedTuple
 
 from runstow.store import records
@@ -63,5 +62,5 @@ def pieces_of(root: Root, digest: str, lenient: bool = False) -> set[str]:
 
 def require_pieces(root: Root, digest: str) -> None:
     for piece in pieces.with_bases(root, pieces_of(root, digest)):
-        if not os.path.exists(root.object_path("pieces", piece)):
+        if not root.has("pieces", piece):
             raise pieces.damaged(piece, "it is missing")

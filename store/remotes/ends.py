@@ -157,7 +157,7 @@ class StoreEnd:
         }
 
     def has(self, area: str, digest: str) -> bool:
-        return os.path.exists(self.root.object_path(area, digest))
+        return self.root.has(area, digest)
 
     def open(self, area: str, digest: str) -> closing[Source]:
         try:

@@ -81,7 +81,6 @@ class _Transfer:
         keys = (key for key in sorted(at_source) if self._thorough or changed(key))
         for group in iter(lambda: list(itertools.islice(keys, _REFS_AT_ONCE)), []):
             with Batch(self._local.root) as batch:
-                batch.temp()  # opens its scratch folder, before threads share it
                 logs = [(key, store) for key in group for store in changed(key)]
 
                 def read(log: tuple[str, str], batch: Batch = batch) -> _News | None:
