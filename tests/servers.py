@@ -93,9 +93,9 @@ class Server:
         with suppress(BotoCoreError, ClientError):
             return client.put_object(Bucket="bucket", Key="ready", Body=b"x")
 
-    def stop(self):
+    def stop(self, patience=30):
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)
+            self._process.wait(patience)
         self._process.kill()
         self._process.wait()

@@ -46,7 +46,7 @@ def server(tmp_path_factory):
     started = servers.Server(tmp_path_factory.mktemp("s3"))
     started.start()
     yield started
-    started.stop()
+    started.stop(patience=0)
 
 
 @pytest.fixture
