@@ -31,6 +31,8 @@ def put(
     Once the hash is printed, the content survives a kill or a power cut. Without --ref it is kept
     until `runstow rm HASH`.
     """
+    if path == "-" and sys.stdin is None:
+        raise click.UsageError("stdin is closed")
     source = sys.stdin.buffer if path == "-" else path
     with output.progress("storing"):
         digest = options.store().put(
@@ -57,7 +59,7 @@ def resolve(spec: str, hash_only: bool, verify: bool, as_json: bool) -> None:
       NAME@{3h ago}      as it was then; or @{2026-01-05 14:00}
       NAME@{step=1200}   the newest entry with that meta value
       SPEC//sub/path     inside a directory
-    The path stays valid for 24 hours, whatever gc or pack do.
+    The path stays valid for gc's grace period, 24 hours.
     """
     store = options.store()
     if hash_only and not verify:

@@ -30,16 +30,17 @@ def _attention_if_warned() -> Iterator[None]:
 
 @command("ls", "ls runs/llama/")
 @ref_argument("prefix", default="")
+@click.option("--unnamed", is_flag=True, help="Also what was put without a ref.")
 @json_option
-def ls(prefix: str, as_json: bool) -> None:
+def ls(prefix: str, unnamed: bool, as_json: bool) -> None:
     """List the refs whose names start with PREFIX."""
     with _attention_if_warned():
-        heads = options.store().ls(prefix)
+        heads = options.store().ls(prefix, unnamed=unnamed)
         if as_json:
             output.json_lines(entry.to_json() for entry in heads)
         else:
             rows = (
-                (f"{e.hash:.12}", show_size(e.size or 0), output.local_time(e.time)[:16], e.ref)
+                (f"{e.hash:.12}", show_size(e.size or 0), output.local_time(e.time)[:16], _label(e))
                 for e in heads
             )
             output.table(rows, right=[1], shrink=3 if sys.stdout.isatty() else None)
@@ -49,6 +50,10 @@ def ls(prefix: str, as_json: bool) -> None:
                     f"{one.ref} was moved on several nodes at once; `runstow tag` settles it",
                     stacklevel=1,
                 )
+
+
+def _label(entry: Entry) -> str:
+    return f"(no ref) {entry.name}" if entry.ref.startswith("/") else entry.ref
 
 
 @command("log runs/gpt/checkpoints -n 10", "log gpt/best --json | jq .meta")
@@ -68,7 +73,9 @@ def log(name: str, limit: int | None, as_json: bool) -> None:
         for page in iter(lambda: list(itertools.islice(numbered, _ROWS_AT_ONCE)), []):
             has_hosts = any(entry.store != store._root.id for _, entry in page)
             output.table(
-                (_row(index, entry, has_hosts) for index, entry in page), right=[3], shrink=4
+                (_row(index, entry, has_hosts) for index, entry in page),
+                right=[3],
+                shrink=4 if sys.stdout.isatty() else None,
             )
 
 

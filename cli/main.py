@@ -79,7 +79,7 @@ def main() -> None:
         sys.exit(2)
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else "runstow"
-        output.say(f"runstow: {error.format_message().rstrip('.')}; see `{path} --help`")
+        output.say(f"runstow: {error.format_message().rstrip('.?')}; see `{path} --help`")
         sys.exit(2)
     except BrokenPipeError:
         output.die_of(signal.SIGPIPE)

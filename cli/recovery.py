@@ -171,9 +171,8 @@ class _RunCommand(click.Command):
 @click.option(
     "--keep-last",
     type=click.IntRange(1),
-    default=3,
     metavar="N",
-    help="Entries to keep for each ref [3].",
+    help="Entries to keep for each ref [the watch's, or 3].",
 )
 @_min_free
 def run(
@@ -181,7 +180,7 @@ def run(
     job: tuple[str, ...],
     name: str | None,
     force: bool,
-    keep_last: int,
+    keep_last: int | None,
     min_free: int | None,
 ) -> None:
     """Recover DIR, run a job while storing, and recover again.
@@ -190,7 +189,6 @@ def run(
     be started exits 126, or 127 if it is not found. With a remote, it pushes as well.
     """
     from runstow.cli.agent import log_to_stderr
-    from runstow.store.remotes import origin
     from runstow.watcher.job import Job, StartError
 
     def say(outcome: Outcome) -> None:
@@ -201,10 +199,10 @@ def run(
         if not os.path.lexists(folder):
             os.makedirs(folder, exist_ok=True)
         root = options.root()
-        config = Config(keep_last=keep_last, min_free=min_free, remote=origin.configured(root))
-        status = Job(root, _watch(folder, name), os.path.realpath(folder), config, say).run(
-            list(job), force
-        )
+        config = Config(min_free=min_free)
+        status = Job(
+            root, _watch(folder, name, keep_last=keep_last), os.path.realpath(folder), config, say
+        ).run(list(job), force)
     except Exception as error:
         output.say(f"runstow: {describe(error)}")
         sys.exit(error.status if isinstance(error, StartError) else _OWN_FAILURE)

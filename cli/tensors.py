@@ -35,7 +35,18 @@ def show(spec: str, check: bool, as_json: bool) -> None:
     output.json_lines([shown]) if as_json else _print(shown)
     output.finish(shown["problems"])
     if check and not as_json:
-        output.say("no NaN, infinite or all-zero tensors")
+        output.say(
+            f"checked {count(shown.get('checked', 0), 'tensor')}:"
+            " none has NaN or infinite values, or only zeros"
+        )
+        others = [tensor["name"] for tensor in shown.get("tensors", ()) if "nan" not in tensor]
+        others += [
+            n
+            for n, v in shown.get("fields", {}).items()
+            if isinstance(v, str) and v.startswith("<")
+        ]
+        if others:
+            output.say(f"not checked: {output.fit(', '.join(others), 300)}")
 
 
 def _print(shown: dict[str, Any]) -> None:
@@ -110,7 +121,7 @@ def diff(old: str, new: str, as_json: bool) -> None:
 
 def _describe(change: dict[str, Any]) -> str:
     if change["change"] == "container":
-        return "all tensors and plain fields are equal; only the container differs"
+        return "all tensors and values are equal; only the container differs"
     if change["what"] == "tensor":
         sides = [
             f"{change[f'{s}_dtype']} {_shape(change[f'{s}_shape'])}"
@@ -128,6 +139,8 @@ def _describe(change: dict[str, Any]) -> str:
             for s in ("old", "new")
             if change[s] is not None
         ]
+    elif change["change"] == "changed" and change.get("old_type") != change.get("new_type"):
+        sides = [change["old_type"], change["new_type"]]
     else:
         sides = [
             show_size(size) for s in ("old", "new") if (size := change[f"{s}_size"]) is not None

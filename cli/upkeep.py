@@ -40,7 +40,7 @@ def verify(repair: bool, as_json: bool) -> None:
         )
     else:
         for problem in result.problems:
-            what = problem.what if problem.kind == "log" else problem.what[:12]
+            what = problem.what if problem.kind in ("log", "head") else problem.what[:12]
             output.line(f"{problem.state}  {problem.kind} {what}: {problem.why}")
             for spec in problem.refs:
                 output.line(f"    {spec}")
@@ -87,7 +87,8 @@ def gc(
 ) -> None:
     """Expire old entries at or below PREFIX, and free space.
 
-    A ref's head never expires. Without --keep-last or --keep-within, only removed refs do.
+    A ref's head never expires. Without --keep-last or --keep-within, only refs do that were
+    removed longer ago than the grace period.
     """
     result = options.store().gc(
         prefix, keep_last=keep_last, keep_within=keep_within, grace=grace, dry_run=dry_run

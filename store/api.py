@@ -1,9 +1,11 @@
 """`Store`: what programs call. Heavy modules are imported by the methods that need them."""
 
 import functools
+import io
 import itertools
 import os
 import re
+import stat
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -14,7 +16,7 @@ from runstow.store.entry import Entry, Move
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.records import Record
 from runstow.store.refs import Ref
-from runstow.store.remotes import origin
+from runstow.store.remotes import origin, progress
 from runstow.store.root import GRACE_SECONDS, Root
 from runstow.store.trees import Node
 
@@ -37,6 +39,8 @@ class Store:
     """
 
     def __init__(self, path: PathLike | None = None, *, remote: str | None = None) -> None:
+        if path == "":
+            raise InputError("a store's path can't be empty")
         self._root = Root(None if path is None else os.fspath(path))
         self._remote = remote
 
@@ -69,40 +73,46 @@ class Store:
 
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
         """
-        return self._put(source, ref, refs.note(message, meta) | self._lineage(made_from), name)
-
-    def _lineage(self, made_from: Iterable[str]) -> Record:
-        inputs = [made_from] if isinstance(made_from, str) else list(made_from)
-        return {"from": [{"spec": s, "hash": self.hash(s)} for s in inputs]} if inputs else {}
-
-    def _put(
-        self, source: PathLike | BinaryIO, ref: str | None, fields: Record, name: str | None = None
-    ) -> str:
         from runstow.store import intake
         from runstow.store.batch import Batch
 
-        root = self._root
-        target = None if ref is None else Ref(root, ref)
+        root, fields = self._root, refs.note(message, meta) | self._lineage(made_from)
+        target = None if ref is None else Ref.typed(root, ref)
         if name is not None and (problem := names.part_problem(name)):
             raise InputError(f"{name!r} is no file name: {problem}")
 
         def record(node: Node) -> str:
-            named = node._replace(name=name or node.name)
-            if not (target or Ref.pin(root, node.hash)).move("put", named, fields):
-                _warn_if_note_is_lost(target, fields)
+            moved, named = (
+                target or Ref.pin(root, node.hash),
+                node._replace(name=own_name or node.name),
+            )
+            if not moved.move("put", named, fields):
+                _warn_if_note_is_lost(moved, fields | {"name": name})
             return node.hash
 
+        own_name = name
         if not isinstance(source, str | os.PathLike):
+            if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
+                raise InputError("put takes a path, or a binary stream such as io.BytesIO")
             with Batch(root.create()) as batch:
                 node = batch.add_stream(iter(lambda: source.read(disk.BLOCK_BYTES), b""))
                 with batch.committed():
-                    return record(node._replace(name=os.path.basename(ref or "")))
-        os.stat(source)  # a typo must not create a store
+                    return record(
+                        node._replace(name=os.path.basename(target.name if target else ""))
+                    )
+        if stat.S_ISFIFO(os.stat(source).st_mode):  # and a typo must not create a store
+            raise InputError(
+                f"{source} is not a regular file; to store a stream, use `runstow put -`"
+            )
         fields["source"] = path = os.path.realpath(source)
         if path == root.path or (names.is_within(path, root.path) and not self._is_view(path)):
             raise InputError(f"{os.fspath(source)} is inside the store")
-        name = name or os.path.basename(os.path.abspath(source))
+        own_name = name or os.path.basename(os.path.abspath(source))
         return intake.take(root.create(), path, record)
+
+    def _lineage(self, made_from: Iterable[str]) -> Record:
+        inputs = [made_from] if isinstance(made_from, str) else list(made_from)
+        return {"from": [{"spec": s, "hash": self.hash(s)} for s in inputs]} if inputs else {}
 
     def _is_view(self, path: str) -> bool:
         return names.is_within(os.path.dirname(path), self._root.at("views"))
@@ -185,10 +195,13 @@ class Store:
         with objects.open_blob(self._root, self._file(spec).hash) as source:
             return values.load(source, values.choose(source, spec, name), rows, framework)
 
-    def ls(self, prefix: str = "") -> list[Entry]:
-        """The head of each ref whose name starts with `prefix`; for a fork, each of its tips."""
+    def ls(self, prefix: str = "", *, unnamed: bool = False) -> list[Entry]:
+        """The head of each ref whose name starts with `prefix`; for a fork, each of its tips.
+
+        With `unnamed`, also what was put without a ref, whose `ref` is "/" and its hash.
+        """
         heads: list[Entry] = []
-        for ref in refs.each(self._root.open(), prefix):
+        for ref in refs.each(self._root.open(), prefix.removeprefix("ref:"), pins=unnamed):
             try:
                 heads += {tip.hash: tip for tip in ref.tips() if tip.hash}.values()
             except DamageError as error:
@@ -200,7 +213,7 @@ class Store:
         return list(itertools.islice(self._history(name), limit))
 
     def _history(self, name: str) -> Iterator[Move]:
-        for item in self._ref(name).history():
+        for item in self._ref(name).standing():
             if isinstance(item, Move):
                 yield item
             else:
@@ -208,7 +221,7 @@ class Store:
 
     def _ref(self, name: str) -> Ref:
         elsewhere = self._origin()
-        ref = Ref(self._root.open(), name.removeprefix("ref:"))
+        ref = Ref.typed(self._root.open(), name)
         if elsewhere and not ref.exists():
             elsewhere.fetch_ref(ref.name)
         if not ref.exists():
@@ -228,7 +241,7 @@ class Store:
 
         With `expect`, only if the ref holds that hash now; "" expects no such ref.
         """
-        ref, fields = Ref(self._root.open(), name), refs.note(message, meta)
+        ref, fields = Ref.typed(self._root.open(), name), refs.note(message, meta)
         if expect:
             expect = expect.removeprefix("blake3:").lower()
             if not re.fullmatch("[0-9a-f]{8,64}", expect):
@@ -241,7 +254,8 @@ class Store:
         with self._root.keeping():
             objects.require_whole(self._root, node)
             objects.sync_names(self._root, node)
-            ref.move("tag", node, {key: value for key, value in fields.items() if value}, expect)
+            fields = {key: value for key, value in fields.items() if value}
+            ref.move("tag", node, fields, expect, differs_in=fields)
         return node.hash
 
     def rm(self, name: str) -> None:
@@ -252,7 +266,7 @@ class Store:
 
     def _removable(self, name: str) -> Ref:
         root, prefix = self._root.open(), name.removeprefix("blake3:").lower()
-        choices = [] if name.startswith("blake3:") else [Ref(root, name.removeprefix("ref:"))]
+        choices = [] if name.startswith("blake3:") else [Ref.typed(root, name)]
         if is_hash := re.fullmatch("[0-9a-f]{8,64}", prefix):
             choices += refs.pins(root, prefix)
         live = [ref for ref in choices if (top := next(ref.history(), None)) and _is_live(ref, top)]
@@ -269,10 +283,17 @@ class Store:
         from runstow.store import search
 
         root, text = self._root.open(), os.fspath(spec_or_path)
-        if not os.path.exists(text) and isinstance(spec_or_path, str):
-            digest = text if names.is_hash(text) else self.hash(text)
-        else:
+        if (
+            os.path.exists(text)
+            or not isinstance(spec_or_path, str)
+            or text.startswith(("/", "./"))
+        ):
             digest = search.identify(root, os.path.realpath(text)).hash
+        else:
+            try:
+                digest = text if names.is_hash(text) else self.hash(text)
+            except specs.KnownExpiredError as error:
+                digest = error.hash
         return [holder for _, holder in search.holders(root, {digest})]
 
     def verify(self, *, repair: bool = False) -> "Verified":
@@ -297,7 +318,7 @@ class Store:
         if min(grace, keep_within or 0) < 0 or (keep_last is not None and keep_last < 1):
             raise InputError("keep_last must be 1 or more, and no time may be negative")
         rule = expiry.by_hand(keep_last, keep_within, grace)
-        return collect.collect(self._root.open(), rule, prefix, grace, dry_run)
+        return collect.collect(self._root.open(), rule, prefix.removeprefix("ref:"), grace, dry_run)
 
     def pack(self, prefix: str = "", *, everything: bool = False) -> "Packed":
         """Shrink stored files. Heads and recently resolved ones stay plain, unless `everything`."""
@@ -309,7 +330,13 @@ class Store:
         """Send what the remote lacks of the refs whose names start with `prefix`."""
         from runstow.store.remotes import ends, transfer
 
-        return transfer.push(self._root.open(), ends.open_end(self._url(url), create=True), prefix)
+        root, url = self._root.open(), self._url(url)
+        remote = ends.open_end(url, create=True, local=root)
+        if prefix or url != origin.configured(root):
+            return transfer.push(root, remote, prefix)
+        started, result = progress.begin(root, url), transfer.push(root, remote)
+        progress.end(root, started, next(iter(result.problems), None))
+        return result
 
     def pull(
         self, url: str | None = None, prefix: str = "", *, refs_only: bool = False
@@ -337,12 +364,13 @@ def _is_live(ref: Ref, newest: object) -> bool:
     return not isinstance(newest, Move) or any(tip.hash for tip in ref.tips())
 
 
-def _warn_if_note_is_lost(ref: Ref | None, fields: Record) -> None:
-    head = next(ref.moves(), None) if ref else None
-    notes = [key for key in ("message", "meta", "from") if fields.get(key)]
+def _warn_if_note_is_lost(ref: Ref, fields: Record) -> None:
+    head = next(ref.moves(), None)
+    notes = [key for key in ("message", "meta", "from", "name") if fields.get(key)]
     if head and any(fields[key] != head.record.get(key) for key in notes):
         warnings.warn(
-            f"{head.ref} already holds these bytes, so no entry was added;"
-            " `runstow tag` records a new message or meta",
+            f"{'the store' if ref.is_pin else ref.name} already holds these bytes,"
+            " so no entry was added;"
+            " its name, message, meta and lineage stay as they were",
             stacklevel=2,
         )

@@ -29,6 +29,7 @@ class Batch(ExitStack):
         super().__init__()
         self.root, self.guard = root, guard
         self._scratch: tuple[str, int] | None = None
+        self._is_anothers = not os.geteuid() and os.stat(root.path).st_uid != 0
         self._opening = threading.Lock()
         self._count = itertools.count()
         self._staged: dict[str, dict[str, str]] = {area: {} for area in _ORDER}
@@ -67,6 +68,8 @@ class Batch(ExitStack):
         """Give a staged file the mode and the seal of an object."""
         os.fchmod(fd, self.root.object_mode)
         objects.seal(fd, size)
+        if self._is_anothers:
+            disk.hand_over(fd, self.root.path)
 
     def add_bytes(self, data: bytes, kind: str = "file") -> str:
         digest = trees.digest_of(data) if kind == "tree" else blake3(data).hexdigest()
@@ -190,3 +193,4 @@ def adopt(root: Root, path: str, digest: str) -> None:
         os.chown(target, os.geteuid(), os.stat(root.path).st_gid if root.shared else -1)
         os.chmod(target, root.object_mode)
         objects.seal(target, os.stat(target).st_size)
+        disk.hand_over(target, root.path)

@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -31,21 +32,31 @@ class Collected:
 def collect(
     root: Root, rule: expiry.Rule | None, prefix: str, grace_seconds: float, dry_run: bool = False
 ) -> Collected:
-    result, marks = Collected(), Marks(root)
+    with root.lock("gc"):  # another's sweep would look like damage to this one's marking
+        return _collect(root, rule, prefix, grace_seconds, dry_run)
+
+
+def _collect(
+    root: Root, rule: expiry.Rule | None, prefix: str, grace_seconds: float, dry_run: bool
+) -> Collected:
+    result, marks, is_matched = Collected(), Marks(root), not prefix
     planned: list[tuple[Ref, Spans]] = []
     versions: dict[str, list[object]] = {}
     for ref in refs.each(root, pins=True):
         versions[ref.escaped] = _version(ref.logs())
         is_covered = rule and names.is_within(ref.name, prefix)
+        is_matched |= bool(is_covered)
         spans, number = expiry.spans_of(rule(ref) if rule and is_covered else ())
         result.entries_expired += number
         planned += [(ref, spans)] if number else []
-        for item in reach.history(ref):
+        for item in ref.standing():
             if isinstance(item, Move):
                 item.expired |= item in spans
                 marks.add_move(item)
             else:
                 marks.bad_lines[item] = ref
+    if not is_matched:
+        warnings.warn(f"no ref is at or below {prefix!r}", stacklevel=4)
     _require_readable(marks)
     with ExitStack() as stack:
         if not dry_run:
@@ -81,9 +92,10 @@ def _require_readable(marks: Marks) -> None:
     advice = "gc has deleted nothing. Run `runstow verify --repair`"
     for line in marks.bad_lines:
         raise DamageError(f"{line}; {advice}")
+    way_out = "; if that fails, `rm` the refs that it names, and run `gc --grace 0`"
     damaged = {d for d in marks.wanted.unreadable if objects.kind_of(marks.root, d)}
     for digest in sorted(marks.needed.unreadable | damaged):
-        raise DamageError(f"the tree {digest[:12]} is missing or damaged; {advice}")
+        raise DamageError(f"the tree {digest[:12]} is missing or damaged; {advice}{way_out}")
 
 
 class _Sweep:

@@ -44,6 +44,13 @@ def random_id() -> str:
     return os.urandom(8).hex()
 
 
+def hand_over(made: int | str, folder: str) -> None:
+    """What root makes in a user's folder becomes that user's: else one sudo would lock them out."""
+    if not os.geteuid() and (status := os.stat(folder or ".")).st_uid:
+        with suppress(PermissionError):
+            os.chown(made, status.st_uid, status.st_gid)
+
+
 def temp_beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), TEMP_PREFIX + random_id())
 
@@ -63,7 +70,7 @@ def lstat(path: str) -> os.stat_result | None:
 def list_names(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
 
 
@@ -169,6 +176,7 @@ def replacing(
         with new_file(temp, 0o666 if mode is None else mode, sync=sync) as sink:
             if mode is not None:
                 os.fchmod(sink.fd, mode)
+                hand_over(sink.fd, os.path.dirname(path))
             yield sink
         os.rename(temp, path)
     except BaseException:
@@ -281,6 +289,8 @@ def make_dir(path: str, mode: int | None = None) -> None:
     try:
         if mode is None or not mode & 0o070:
             os.mkdir(path, 0o777 if mode is None else mode)
+            if mode is not None:
+                hand_over(path, os.path.dirname(path))
             return
         if os.path.isdir(path):
             return
@@ -310,7 +320,8 @@ def open_or_create(path: str, mode: int) -> int:
             rename_new(temp, path)
         except FileExistsError:
             os.unlink(temp)
-    return os.open(path, os.O_RDWR | os.O_CREAT, mode)
+    hand_over(fd := os.open(path, os.O_RDWR | os.O_CREAT, mode), os.path.dirname(path))
+    return fd
 
 
 def clone(source_fd: int, target_fd: int) -> bool:

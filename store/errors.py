@@ -51,6 +51,7 @@ def describe(error: BaseException) -> str:
         where = (
             f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
         )
+        where = "'': " if where == ": " else where
         advice = "; free some space, or try `runstow gc`" if error.errno in FULL else ""
         return f"{where}{error.strerror}{advice}"
     if isinstance(error, RunstowError):

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from runstow.store import reach
 from runstow.store.entry import Move
 from runstow.store.records import BadLine
 from runstow.store.refs import Ref, Spans
@@ -14,7 +13,7 @@ Rule = Callable[[Ref], Iterable[Move]]
 def _live(ref: Ref) -> Iterator[tuple[Move, bool]]:
     """Unexpired entries with content, newest first, and whether each may ever expire."""
     tips = None
-    for item in reach.history(ref):
+    for item in ref.standing():
         if isinstance(item, BadLine):
             raise ref.damage(item)
         if item.hash and not item.expired:

@@ -12,6 +12,8 @@ from runstow.store.trees import Node
 
 def export(root: Root, node: Node, destination: str, overwrite: bool) -> str:
     """Build the copy beside its place and rename it, so that it is whole or absent."""
+    if destination in ("", "-"):
+        raise InputError("name a path to copy to; `runstow cat` writes to stdout")
     if node.kind == "file" and (os.path.isdir(destination) or destination.endswith("/")):
         destination = os.path.join(destination, node.name or node.hash)
     folder, name = os.path.split(os.path.abspath(destination))

@@ -32,12 +32,14 @@ def repair(root: Root, elsewhere: Elsewhere | None) -> Verified:
         healed |= {(problem.kind, problem.what): problem for problem in tried}
         result, marks = verify.verify(root)
     left = {problem.what for problem in result.problems}
-    for problem in healed.values():
-        if problem.what not in left:
-            if problem.kind == "log":
-                problem.why += "; that entry is lost, and all content that no log names is now kept"
-            problem.state = "healed"
-            result.problems.append(problem)
+    for problem in (problem for problem in healed.values() if problem.what not in left):
+        is_there = objects.kind_of(root, problem.what) or root.has("pieces", problem.what)
+        problem.state = (
+            "marked" if problem.kind == "log" else "healed" if is_there else "quarantined"
+        )
+        if problem.kind == "log":
+            problem.why += "; that entry is lost, and all content that no log names is now kept"
+        result.problems.append(problem)
     return result
 
 
@@ -78,6 +80,11 @@ def _sources(root: Root, wanted: set[str]) -> Iterator[tuple[str, str]]:
             None, [record.get("source"), *(f"{views}/{n}" for n in disk.list_names(views))]
         ):
             yield digest, os.path.join(str(top), holder.path).rstrip("/")
+    for digest in wanted:
+        yield from (
+            (digest, root.at(f"views/{digest}/{n}"))
+            for n in disk.list_names(root.at(f"views/{digest}"))
+        )
     for name in disk.list_names(root.at("cache/files")) if wanted else ():
         notes = root.read_cache(f"files/{name}") or {}
         for file, note in notes.get("files", {}).items():
@@ -100,6 +107,10 @@ def _heal_packs(root: Root, problems: list[Problem], elsewhere: Elsewhere | None
     from runstow.store.packs import packer
 
     broken = [problem.what for problem in problems if problem.kind == "pack"]
+    for digest in broken if elsewhere else ():
+        if elsewhere and not _is_plain(root, digest):
+            with suppress(RunstowError):
+                elsewhere.fetch_plain(digest)
     for piece in (problem.what for problem in problems if problem.kind == "piece"):
         with root.sweeping():
             _quarantine(root, "pieces", piece)
@@ -107,19 +118,13 @@ def _heal_packs(root: Root, problems: list[Problem], elsewhere: Elsewhere | None
             d for d in broken if _is_plain(root, d) and piece in recipes.pieces_of(root, d, True)
         )
         with suppress(RunstowError):
-            if digest := next(holders, None):
-                packer.cut_again(root, digest, piece)
-            elif elsewhere:
-                elsewhere.fetch_piece(piece)
+            if whole := next(holders, None):
+                packer.cut_again(root, whole, piece)
     with root.sweeping():
         for digest in broken:
             # A pack that lacks one piece stays: that piece may yet be found, and the rest is good.
             if _is_plain(root, digest) or not recipes.pieces_of(root, digest, lenient=True):
                 _quarantine(root, "packs", digest)
-    for digest in broken if elsewhere else ():
-        if elsewhere and not objects.is_intact(root, "file", digest):
-            with suppress(RunstowError):
-                elsewhere.fetch_plain(digest)
 
 
 def _void_lines(root: Root, marks: Marks) -> None:

@@ -3,6 +3,7 @@
 import os
 import stat
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ from runstow.store.batch import Batch, CollectedError
 from runstow.store.errors import ConflictError, FormatError, InputError
 from runstow.store.root import Root, path_key
 from runstow.store.source import digest_of, open_file
+from runstow.store.text import count
 from runstow.store.trees import Node
 
 _TICK_NS = 12_000_000  # file times follow the kernel's tick, which is 10 ms at the most
@@ -54,6 +56,7 @@ class Intake:
         self._batch, self._root = batch, batch.root
         # For each cache file, by name: inode, size, mtime, ctime, hash, the blob's fingerprint.
         self._notes: list[tuple[str, dict[str, list[Any]]]] = []
+        self.outward_links: list[str] = []
         self._named: list[Node] = []
 
     def add(self, path: str, plan: "Member | Plan | None" = None) -> Node:
@@ -89,7 +92,11 @@ class Intake:
             elif stat.S_ISDIR(member.status.st_mode):
                 nodes.append(self._folder(child, None, depth + 1))
             elif stat.S_ISLNK(member.status.st_mode):
-                nodes.append(Node(name, "link", target=os.readlink(child)))
+                nodes.append(Node(name, "link", target=(target := os.readlink(child))))
+                if plan is None and os.path.normpath(os.path.join("x/" * depth, target)).startswith(
+                    ("/", "..")
+                ):
+                    self.outward_links.append(child)
             elif member.status.st_size > _OWN_THREAD_BYTES:
                 large.append((child, name, member))
             else:
@@ -184,6 +191,9 @@ def take(
             with batch.committed():
                 result = record(node)
             intake.remember()
+            if links := intake.outward_links:
+                said = f"{count(len(links), 'symlink')}, such as {links[0]}, lead out of {path}"
+                warnings.warn(f"{said}: the links are stored, not their targets", stacklevel=4)
             return result
 
     try:

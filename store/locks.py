@@ -15,6 +15,7 @@ from runstow.store.errors import ConflictError, RunstowError
 _SIGURG = 23
 _FLOCK = struct.Struct("hhqqi4x")
 _LOCAL_ONLY = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
+SUPERVISED = 1 << 33
 HOLD_FILE, GATE_FILE = ".runstow-hold", ".runstow-gate"
 
 
@@ -146,17 +147,24 @@ def hold(folder: str, claim: str = "") -> int:
     return fd
 
 
+def supervise(folder: str) -> int:
+    """Say that a `runstow run` has recovered `folder` and is beside its job. Not for inheriting."""
+    fd = _open_folder_lock(folder, HOLD_FILE)
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, SUPERVISED, 1, 0))
+    return fd
+
+
 def _is_taken(fd: int, offset: int) -> bool:
     answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, 1, 0))
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
 
 
-def is_held(folder: str) -> bool:
+def is_held(folder: str, offset: int = 0) -> bool:
     for path in (folder, os.path.join(folder, HOLD_FILE)):
         with (
             suppress(OSError),
             disk.opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW) as fd,
         ):
-            if _is_taken(fd, 0):
+            if _is_taken(fd, offset):
                 return True
     return False

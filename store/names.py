@@ -25,7 +25,7 @@ def part_problem(part: str) -> str | None:
     try:
         return "it has a part of over 255 bytes" if len(os.fsencode(part)) > 255 else None
     except UnicodeEncodeError:
-        return "it has a lone surrogate"
+        return "it has a character that this locale can't put in a file name"
 
 
 def escape(name: str) -> str:

@@ -36,9 +36,18 @@ def is_sealed(status: os.stat_result) -> bool:
 def damaged(root: Root, digest: str, why: str = "its bytes have another hash") -> DamageError:
     """Break the object's seal, so that `resolve` refuses it and the next `put` replaces it."""
     for area in AREAS:
-        with suppress(OSError):
+        try:
             os.utime(root.object_path(area, digest))
+        except PermissionError:  # another user's
+            root.write_cache(f"suspects/{digest}", True)
+        except OSError:
+            continue
     return DamageError(f"{digest[:12]} is damaged: {why}; run `runstow verify --repair`")
+
+
+def is_suspect(root: Root, digest: str) -> bool:
+    """Whether damage was seen that could not be marked on the file. Then no seal counts."""
+    return root.shared and os.path.exists(root.at(f"cache/suspects/{digest}"))
 
 
 def missing(digest: str) -> NotFoundError:
@@ -68,7 +77,7 @@ def each(root: Root, area: str, only_fan: str = "") -> Iterator[str]:
 def fingerprint(root: Root, digest: str) -> int | None:
     """A number that changes whenever a blob's files are touched; None if it is not there."""
     if status := disk.lstat(root.object_path("blobs", digest)):
-        return status.st_ctime_ns
+        return int.from_bytes(os.urandom(4)) if is_suspect(root, digest) else status.st_ctime_ns
     if not (status := disk.lstat(root.object_path("packs", digest))):
         return None
     named = pieces.with_bases(root, recipes.pieces_of(root, digest, lenient=True), lenient=True)
@@ -80,7 +89,9 @@ def open_blob(root: Root, digest: str) -> closing[Source]:
     """For reads that can't check the whole hash. A blob with a broken seal is hashed first."""
     source = _open(root, digest)
     try:
-        if isinstance(source, FileSource) and not is_sealed(source.status):
+        if isinstance(source, FileSource) and (
+            not is_sealed(source.status) or is_suspect(root, digest)
+        ):
             check_blob(root, digest)
     except BaseException:
         source.close()

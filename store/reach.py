@@ -1,7 +1,6 @@
 """What the logs, the repair journal and recent resolves keep alive."""
 
 import os
-from collections.abc import Iterator
 
 from runstow.store import journal, objects, refs
 from runstow.store.entry import Move
@@ -9,14 +8,6 @@ from runstow.store.errors import DamageError, NotFoundError
 from runstow.store.records import BadLine
 from runstow.store.refs import Ref
 from runstow.store.root import Root
-
-
-def history(ref: Ref) -> Iterator[Move | BadLine]:
-    """Moves and the damaged lines that `verify --repair` has not dealt with, newest first."""
-    voided: set[str] = set()
-    for item in ref.history(voided):
-        if isinstance(item, Move) or item.sum not in voided:
-            yield item
 
 
 class Reach:
@@ -48,8 +39,14 @@ class Marks:
     """`needed` must be here. `wanted` is kept if it is. `released` is named by expired entries."""
 
     def __init__(self, root: Root) -> None:
+        if not os.path.isdir(root.at("refs")):
+            raise DamageError(
+                f"{root.at('refs')} is missing; restore it, or if none is left, mkdir it"
+            )
         self.root = root
         self.needed, self.wanted, self.released = Reach(root), Reach(root), Reach(root)
+        self.held: dict[str, str] = {}  # by a finished repair, for its undo
+        self.headless: list[Ref] = []
         self.bad_lines: dict[BadLine, Ref | None] = {}
         # A store that has pulled refs only has other stores' content on demand.
         self._is_partial = is_partial(root)
@@ -70,26 +67,30 @@ class Marks:
             reach.add(move.hash, move.kind)
 
     def add_ref(self, ref: Ref) -> None:
-        for item in history(ref):
+        for item in ref.standing():
             if isinstance(item, BadLine):
                 self.bad_lines[item] = ref
             else:
                 self.add_move(item)
 
     def add_journal(self, path: str) -> None:
-        closed = set()
+        ends = {}
         for record in journal.read(path):
             if isinstance(record, BadLine):
                 self.bad_lines[record] = None
             elif record["op"] != "begin":
-                closed.add(record["id"])
-            elif journal.is_recent(record) or record["id"] not in closed:
+                ends[record["id"]] = record["op"]
+            elif journal.is_recent(record) or record["id"] not in ends:
                 for digest in record["holds"]:
                     self.wanted.add(digest, "file")
+                    self.held |= {digest: record["id"]} if ends.get(record["id"]) == "done" else {}
 
     def add_all(self) -> "Marks":
         for ref in refs.each(self.root, pins=True):
             self.add_ref(ref)
+            first = next(ref.history(), None)
+            is_voided = isinstance(first, BadLine) and first not in self.bad_lines
+            self.headless += [ref] if is_voided and not ref.is_pin else []
         for path in journal.paths(self.root):
             self.add_journal(path)
         return self

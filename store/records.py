@@ -19,10 +19,12 @@ _SUM_BYTES = len(',"sum":""}') + 32
 
 class BadLine(NamedTuple):
     path: str
-    offset: int
+    offset: int  # or, for an entry that is missing altogether, the negative of its number
     sum: str
 
     def __str__(self) -> str:
+        if self.offset < 0:
+            return f"{self.path} lacks its entry {-self.offset:,}"
         return f"{self.path} has a damaged line at byte {self.offset:,}"
 
 
@@ -71,7 +73,9 @@ def _lines_backward(fd: int, end: int) -> Iterator[tuple[int, bytes]]:
 def _is_torn(tail: bytes) -> bool:
     """A torn tail stops short of its sum. One that has it is whole, or else is damage."""
     at = tail.rfind(b',"sum":"')
-    return at < 0 or tail[at : at + _SUM_BYTES] != _sum(tail[:at])
+    found, wanted = tail[max(at, 0) :].rstrip(b"\0"), _sum(tail[:at])
+    is_the_sum = at >= 0 and found[:16] == wanted[:16]  # and not some meta value of that name
+    return not is_the_sum or (wanted.startswith(found) and found != wanted)
 
 
 def _read(fd: int, path: str) -> Iterator[tuple[int, Record | BadLine]]:

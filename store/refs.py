@@ -36,7 +36,7 @@ def stamp(moment: datetime) -> str:
 
 def note(message: str, values: Any) -> Record:
     """The user's part of a record, checked before any work is done."""
-    fields = {"message": str(message), "meta": meta.to_json(dict(values or {}))}
+    fields = {"message": str(message or ""), "meta": meta.to_json(dict(values or {}))}
     if len(json.dumps(fields)) > MAX_NOTE_BYTES:
         raise InputError(f"message and meta are over the limit of {MAX_NOTE_BYTES:,} bytes")
     return fields
@@ -105,6 +105,11 @@ class Ref:
         self._peers = root.at(f"peers/{self.escaped}.jsonl")
 
     @classmethod
+    def typed(cls, root: Root, name: str) -> "Ref":
+        """The ref that a person means by `name`."""
+        return cls(root, os.fspath(name).removeprefix("ref:"))
+
+    @classmethod
     def pin(cls, root: Root, digest: str) -> "Ref":
         return cls(root, f"/{digest}", f"%pins/{digest[:2]}/{digest}")
 
@@ -131,7 +136,7 @@ class Ref:
     def history(self, voided: set[str] | None = None) -> Iterator[Move | BadLine]:
         """Moves and damaged lines, newest first. Fills `voided` with the lines dealt with."""
         logs = self.logs()
-        streams = [_timed(path) for path in logs]
+        streams = [_timed(path, is_own=path == self.path) for path in logs]
         merged = streams[0] if len(logs) == 1 else heapq.merge(*streams, reverse=True)
         marks = {"expire": Spans(), "keep": Spans(), "released": Spans()}
         for _, path, _, item in merged:
@@ -151,6 +156,13 @@ class Ref:
                     for low, high in spans:
                         marks["released" if is_foreign else item["op"]].add(store, low, high)
 
+    def standing(self) -> Iterator[Move | BadLine]:
+        """The history, less the damaged lines that `verify --repair` has dealt with."""
+        voided: set[str] = set()
+        for item in self.history(voided):
+            if isinstance(item, Move) or item.sum not in voided:
+                yield item
+
     def moves(self) -> Iterator[Move]:
         """For readers to whom a damaged line is someone else's business."""
         return (item for item in self.history() if isinstance(item, Move))
@@ -161,7 +173,11 @@ class Ref:
         for path in self.logs():
             last, bad = _last_move(path)
             if bad and not despite_damage:
-                raise self.damage(bad[0])
+                name = shell_word(self.name)
+                advice = (
+                    f"`runstow log {name}` shows the rest, and `runstow tag {name} HASH` picks one"
+                )
+                raise DamageError(f"{bad[0]}, so the head is lost; {advice}")
             lasts += [last] if last else []
         return _unseen(lasts)
 
@@ -177,10 +193,20 @@ class Ref:
         return tips[0] if tips else None
 
     def damage(self, line: BadLine) -> DamageError:
-        return DamageError(f"{line}; `runstow log {shell_word(self.name)}` shows what is left")
+        return DamageError(f"{line}; run `runstow verify --repair`")
 
-    def move(self, op: str, node: Node | None, fields: Record, expect: str | None = None) -> bool:
-        """Add an entry, unless it would say nothing new. The caller keeps gc away."""
+    def move(
+        self,
+        op: str,
+        node: Node | None,
+        fields: Record,
+        expect: str | None = None,
+        differs_in: Iterable[str] = (),
+    ) -> bool:
+        """Add an entry, unless the head has that content, and the same fields `differs_in`.
+
+        The caller keeps gc away.
+        """
         with records.appending(self.root, self.path) as log:
             if expect is not None:
                 self._expect(expect)
@@ -190,11 +216,10 @@ class Ref:
             # Only a person's tag or rm settles a fork; a put carries its own side on.
             parents = tips if op in ("tag", "rm") else [own] if own and own in tips else tips[:1]
             is_sure = len(parents) == 1 and not any(bad for _, bad in found.values())
-            if is_sure and node and (head := parents[0]).hash == node.hash:
-                is_annotation = op == "tag" and any(fields[k] != head.record.get(k) for k in fields)
-                if not is_annotation:
-                    self._affirm(log, op, head)
-                    return False
+            is_same = is_sure and node and parents[0].hash == node.hash
+            if is_same and all(fields[key] == parents[0].record.get(key) for key in differs_in):
+                self._affirm(log, op, parents[0])
+                return False
             seen: dict[str, int] = {}
             for parent in [*parents, *([own] if own else [])]:
                 for store, n in [*parent.record["seen"].items(), (parent.store, parent.n)]:
@@ -256,12 +281,27 @@ class Ref:
         }
 
 
-def _timed(path: str) -> Iterator[tuple[str, str, int, Record | BadLine]]:
+def _timed(path: str, is_own: bool) -> Iterator[tuple[str, str, int, Record | BadLine]]:
     """Sort keys for a merge. A damaged line has no time, so it stays behind its successor."""
     time = "9"
-    for index, item in enumerate(read_log(path)):
+    for index, item in enumerate(_with_gaps(path) if is_own else read_log(path)):
         time = time if isinstance(item, BadLine) else item["time"]
         yield time, path, -index, item
+
+
+def _with_gaps(path: str) -> Iterator[Record | BadLine]:
+    """An entry that is gone without a trace counts as a damaged line."""
+    wanted = 0
+    for item in read_log(path):
+        if isinstance(item, BadLine):
+            wanted = 0
+        elif item["op"] in MOVES:
+            if item["n"] < wanted:
+                yield BadLine(path, -wanted, f"gap at {wanted}")
+            wanted = item["n"] - 1
+        yield item
+    if wanted > 0:
+        yield BadLine(path, -wanted, f"gap at {wanted}")
 
 
 def _last_move(path: str) -> tuple[Move | None, list[BadLine]]:
@@ -305,7 +345,7 @@ def _logs(root: Root, area: str, start: str, pins: bool) -> Iterator[str]:
         except FileNotFoundError:
             continue
         for entry in entries:
-            if entry.name.endswith(".jsonl"):
+            if entry.name.endswith(".jsonl") and entry.is_dir() == (area == "peers"):
                 yield folder + entry.name.removesuffix(".jsonl")
             elif entry.is_dir() and (pins or entry.name != "%pins"):
                 stack.append(f"{folder}{entry.name}/")

@@ -16,6 +16,7 @@ from runstow.store.errors import FULL, DamageError, InputError, NoSpaceError, No
 FORMAT = 1
 GRACE_SECONDS = 86_400
 _FOLDERS = ("blobs", "trees", "refs", "repairs", "views", "cache", "tmp", "locks")
+_LOCKS = ("probe", "turnstile", "sweep", "gc")  # gc needs them on a full disk
 _RESERVE_BYTES = 256 << 10
 _T = TypeVar("_T")
 
@@ -87,22 +88,27 @@ class Root:
 
     def create(self, shared: bool = False) -> "Root":
         """Open the store, making it first if it isn't there."""
-        if self.exists():
+        if os.path.exists(self.at("store.json")):
             return self.open()
-        self.shared = shared
+        self.id, self.shared = "", shared
         disk.make_dirs(os.path.dirname(self.path))
         disk.make_dir(self.path, self.dir_mode)
-        ours = {*_FOLDERS, "reserve", "lost+found"}
-        names = os.listdir(self.path)
-        if "store.json" in names:
+        is_foreign = self._has_foreign_files()
+        if self.exists():  # another process was quicker
             return self.open()
-        if any(name not in ours and not name.startswith(disk.TEMP_PREFIX) for name in names):
+        if is_foreign:
             raise InputError(f"{self.path} is not a store and not empty; name another directory")
         if os.stat(self.path).st_uid == os.geteuid():
             os.chmod(self.path, self.dir_mode)
+        elif shared and os.stat(self.path).st_mode & 0o2070 != 0o2070:
+            if os.geteuid():
+                raise InputError(
+                    f"to share {self.path}, its owner must first run `chmod 2770` on it"
+                )
+            os.chmod(self.path, self.dir_mode)
         for name in _FOLDERS:
             disk.make_dir(self.at(name), self.dir_mode)
-        for name in ("probe", "turnstile", "sweep"):  # gc needs them on a full disk
+        for name in _LOCKS:
             os.close(disk.open_or_create(self.at(f"locks/{name}"), self.log_mode))
         self.refill_reserve()
         self.write_cache("names-complete", True)
@@ -110,6 +116,7 @@ class Root:
         temp = disk.temp_beside(self.at("store.json"))
         with disk.new_file(temp) as sink:
             os.fchmod(sink.fd, self.log_mode)
+            disk.hand_over(sink.fd, self.path)
             sink.write(json.dumps(header).encode() + b"\n")
         try:
             disk.rename_new(temp, self.at("store.json"))
@@ -123,6 +130,15 @@ class Root:
                 stacklevel=2,
             )
         return self.open()
+
+    def _has_foreign_files(self) -> bool:
+        """Anything but what an interrupted `create` leaves. gc would take it for its own."""
+        names = set(os.listdir(self.path)) - {"reserve", "lost+found"}
+        inner = {
+            f"{top}/{name}" for top in names & {*_FOLDERS} for name in os.listdir(self.at(top))
+        }
+        ours = {*_FOLDERS, "cache/names-complete", *(f"locks/{name}" for name in _LOCKS)}
+        return any(disk.TEMP_PREFIX not in name for name in (names | inner) - ours)
 
     def sync_upwards(self, folder: str) -> None:
         """Sync `folder` and its parents: whoever made them may have died before doing so."""

@@ -26,6 +26,12 @@ class Found(NamedTuple):
     entry: Move | None = None
 
 
+class KnownExpiredError(ExpiredError):
+    def __init__(self, message: str, digest: str = "") -> None:
+        super().__init__(message)
+        self.hash = digest
+
+
 class Elsewhere(Protocol):
     """A place to ask for what this store lacks."""
 
@@ -36,8 +42,6 @@ class Elsewhere(Protocol):
     def fetch(self, digest: str, members: bool) -> None: ...
 
     def fetch_plain(self, digest: str) -> None: ...
-
-    def fetch_piece(self, digest: str) -> None: ...
 
 
 def split(spec: str) -> tuple[str, list[str]]:
@@ -89,6 +93,11 @@ def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
         present = [reading for reading in readings if reading[0].exists()]
     if not present:
         short = " (a hash needs 8 digits or more)" if re.fullmatch("[0-9a-f]{4,7}", name) else ""
+        parts = readings[-1][0].name.split("/")
+        for top in filter(
+            lambda t: Ref(root, t).exists(), ("/".join(parts[:n]) for n in range(1, len(parts)))
+        ):
+            short = f" (inside a directory, write {top}/{name[len(top) :]})"
         raise NotFoundError(f"no ref {readings[-1][0].name!r}{short}; `runstow ls` lists the refs")
     if may_be_hash and objects.with_prefix(root, name.lower()):
         raise InputError(f"{name} is ambiguous: write ref:{name} or blake3:{name}")
@@ -109,7 +118,9 @@ def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
 def _refuse_expired(root: Root, spec: str, node: Node, elsewhere: Elsewhere | None) -> None:
     if not (elsewhere and elsewhere.hashes(node.hash)):
         still = f"; its content is still here as {node.hash[:12]}"
-        raise ExpiredError(f"{spec} has expired{still if objects.kind_of(root, node.hash) else ''}")
+        raise KnownExpiredError(
+            f"{spec} has expired{still if objects.kind_of(root, node.hash) else ''}", node.hash
+        )
 
 
 def _find_hash(root: Root, prefix: str, elsewhere: Elsewhere | None) -> Found:
@@ -129,7 +140,7 @@ def _find_hash(root: Root, prefix: str, elsewhere: Elsewhere | None) -> Found:
     moves = (move for ref in refs.each(root, pins=True) for move in ref.moves())
     naming = [move for move in moves if move.hash and move.hash.startswith(prefix)]
     if naming and all(move.expired for move in naming):
-        raise ExpiredError(f"{prefix[:12]} has expired")
+        raise KnownExpiredError(f"{prefix[:12]} has expired", naming[0].hash or "")
     if naming:
         raise objects.missing(prefix)
     raise NotFoundError(f"no content has the hash {prefix}")
@@ -148,12 +159,14 @@ def _name_of(root: Root, digest: str) -> str:
 
 
 def _select(ref: Ref, selector: str | None) -> Move:
+    if selector == "0":
+        ref.tips()  # a lost head must not make the entry before it count as the newest
     if selector is None:
         if head := ref.head():
             return head
         raise NotFoundError(f"no ref {ref.name!r}")
     is_wanted = parse_selector(selector)
-    for index, item in enumerate(ref.history()):
+    for index, item in enumerate(ref.standing()):
         if isinstance(item, BadLine):
             raise ref.damage(item)
         if is_wanted(index, item):

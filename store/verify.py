@@ -1,5 +1,6 @@
 """Checking all that is stored, and telling harmless leftovers from damage."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -10,13 +11,14 @@ from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.packs import pieces, recipes
 from runstow.store.reach import Marks
 from runstow.store.root import Root
+from runstow.store.text import shell_word
 
 _MAX_SPECS = 1000
 
 
 @dataclass
 class Problem:
-    """`what` is a hash, or a log's path. `state` is "damaged", "missing" or "healed"."""
+    """`what` is a hash, a log or a ref. `state`: damaged, missing, healed, quarantined, marked."""
 
     state: str
     kind: str
@@ -35,7 +37,7 @@ class Verified:
 
     @property
     def is_sound(self) -> bool:
-        return all(problem.state == "healed" for problem in self.problems)
+        return all(problem.state not in ("damaged", "missing") for problem in self.problems)
 
 
 def check_object(root: Root, area: str, digest: str) -> str | None:
@@ -50,9 +52,20 @@ def check_object(root: Root, area: str, digest: str) -> str | None:
         else:
             objects.check_pack(root, digest)
     except (DamageError, NotFoundError, InputError, OSError) as error:
+        if getattr(error, "errno", None) in (
+            errno.EACCES,
+            errno.EMFILE,
+            errno.ENFILE,
+            errno.ENOMEM,
+        ):
+            raise  # that says nothing of its bytes
         if os.path.lexists(root.object_path(area, digest)):
             why = getattr(error, "strerror", None) or str(error).partition("; ")[0]
-            return why.partition(" is damaged: ")[2] or why
+            return (
+                why
+                if area == "packs" and why.startswith("the piece")
+                else why.partition(" is damaged: ")[2] or why
+            )
     return None
 
 
@@ -78,14 +91,28 @@ def verify(root: Root) -> tuple[Verified, Marks]:
             kind = "tree" if digest in marks.needed.unreadable else "blob"
             if not objects.kind_of(root, digest):
                 result.problems.append(Problem("missing", kind, digest, "it is not in the store"))
+        for digest in sorted(marks.held.keys() - marks.needed.hashes - present):
+            if not objects.kind_of(root, digest):
+                why = f"repair {marks.held[digest]} set it aside, and can't be undone without it"
+                result.problems.append(Problem("missing", "blob", digest, why))
         result.leftovers = sum(not marks.keeps(d) for d in present) + len(
             list(collect.dead_scratch(root))
         )
     _name_refs(root, result.problems)
     for line, ref in marks.bad_lines.items():
-        why = f"its line at byte {line.offset:,} fails its checksum"
+        why = f"it {str(line).removeprefix(line.path).strip()}"
         result.problems.append(Problem("damaged", "log", line.path, why, [ref.name] if ref else []))
-    note_damage(root, {p.what for p in result.problems})
+    for ref in marks.headless:
+        why = f"its newest entry is lost; choose one with `runstow tag {shell_word(ref.name)} HASH`"
+        result.problems.append(Problem("missing", "head", ref.name, why))
+    note_damage(root, damaged := {problem.what for problem in result.problems})
+    for digest in set(disk.list_names(root.at("cache/suspects"))) - damaged:
+        disk.remove(root.at(f"cache/suspects/{digest}"))
+    result.bytes += sum(
+        s.st_size
+        for d in objects.each(root, "pieces")
+        if (s := disk.lstat(root.object_path("pieces", d)))
+    )
     return result, marks
 
 

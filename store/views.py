@@ -58,7 +58,7 @@ def _is_sound(root: Root, path: str, node: Node, verify: bool) -> bool:
     if node.type == "link":
         return os.path.islink(path) and os.readlink(path) == node.target
     if node.type != "tree":
-        return objects.is_copy(path, node, verify)
+        return objects.is_copy(path, node, verify or objects.is_suspect(root, node.hash))
     if not os.path.isdir(path):
         return False
     members = objects.read_tree(root, node.hash)
@@ -84,6 +84,7 @@ def _build(root: Root, path: str, node: Node, verify: bool) -> None:
                     mode = root.object_mode
                     os.fchmod(sink.fd, mode | mode >> 2 if member.type == "exec" else mode)
                     objects.seal(sink.fd, sink.size)
+                    disk.hand_over(sink.fd, root.path)
                 copies.append(target)
         # A sealed copy is trusted, so its bytes must not be lost to a power cut.
         batch.sync(copies)
@@ -119,21 +120,23 @@ def leased(root: Root, grace_seconds: float) -> set[str]:
 
 
 def drop_damaged(root: Root) -> None:
-    """Unseal the views that are copies, not links, and whose bytes are wrong: they are rebuilt."""
+    """Remove the views whose bytes are wrong. The next `resolve` builds them again."""
     for digest in filter(is_hash, disk.list_names(root.at("views"))):
         for name in disk.list_names(root.at(f"views/{digest}")):
             top = root.at(f"views/{digest}/{name}")
             with suppress(OSError, RunstowError):
+                is_tree = os.path.isdir(top)
                 members = (
-                    objects.walk(root, digest)
-                    if os.path.isdir(top)
-                    else [("", Node("", "file", digest))]
+                    objects.walk(root, digest) if is_tree else [("", Node("", "file", digest))]
                 )
-                for relative, node in members:
-                    path = f"{top}/{relative}".rstrip("/")
-                    if (
-                        node.kind == "file"
-                        and os.lstat(path).st_nlink == 1
-                        and hash_file(path) != node.hash
-                    ):
-                        os.utime(path)
+                if any(
+                    _is_wrong(root, f"{top}/{path}".rstrip("/"), node) for path, node in members
+                ):
+                    disk.remove(top)
+
+
+def _is_wrong(root: Root, path: str, node: Node) -> bool:
+    blob = disk.lstat(root.object_path("blobs", node.hash))
+    if node.kind != "file" or (blob and os.path.samestat(blob, os.lstat(path))):
+        return False  # the blob itself, which has its own check
+    return hash_file(path) != node.hash

@@ -180,3 +180,29 @@ def test_memory_does_not_grow_with_the_layer(run):
     write(run / "l3_census_raw.tmp/_metadata.jsonl", scenes.lines(scenes.prompts(2000)))
     assert peak_bytes("finalize", run) < 100e6
     assert (run / NPZ).stat().st_size > 200_000_000
+
+
+def test_keep_dtype_rebuilds_what_was_published_as_float16(run):
+    layer(run)
+    age(run, 600)
+    recover(run)
+    cli("finalize", run, "--keep-dtype")
+    assert_layer(run / NPZ, 15, wide=["mlp"])
+    assert "waiting" not in cli("status").out
+
+
+def test_an_undone_clearing_can_be_retried(run):
+    layer(run, journal=12)
+    cli("finalize", run), cli("undo", run), cli("status", code=3), cli("finalize", run, "--retry")
+    _only(run, 12)
+
+
+def test_a_torn_pickle_ends_its_field(run):
+    ragged = np.array([[0] * n for n in range(15)], object)
+    chop(layer(run, fields={"per_token": ragged}) / "per_token_chunk000002.npy", 20)
+    cli("finalize", run, "--allow-pickle")
+    assert len(np.load(run / NPZ, allow_pickle=True)["per_token"]) == 10
+
+
+def test_naming_the_scratch_itself_names_its_run(run):
+    assert f"run in {run}" in cli("finalize", layer(run), code=1).err

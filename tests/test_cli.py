@@ -35,6 +35,10 @@ def test_the_basic_round(store):
         (["resolve", "nope"], 1, "no ref 'nope'"),
         (["put", "absent"], 1, "No such file"),
         (["put", "fifo"], 1, "not a regular file"),
+        (["get", "r", "-"], 1, "runstow cat"),
+        (["resolve", "r/inner"], 1, "r//inner"),
+        (["push", "runs/x"], 1, "./runs/x"),
+        (["remote", "s3://key:se/cret@bucket/x"], 1, "no credentials"),
         (["put", "."], 1, "not a regular file"),
         (["put", "f", "--ref", "../x"], 1, "no ref name"),
         (["put", "f", "--meta", "step"], 2, "KEY=VALUE"),
@@ -73,7 +77,8 @@ def test_tables_fit_80_columns(store, run):
     age(run)
     cli("recover", run)
     put(store, b"x", "r", message="wordy " * 50)
-    rows = cli("log", "r").out.splitlines() + cli("status").out.split("\n\n")[1].splitlines()
+    rows = _on_terminal("log", "r").splitlines() + cli("status").out.split("\n\n")[1].splitlines()
+    assert cli("log", "r").out.count("wordy") == 50
     assert len(rows) == 3 and max(map(len, rows)) <= 80
 
 

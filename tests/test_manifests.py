@@ -212,3 +212,18 @@ def test_a_snapshot_is_the_dataset_and_reads_only_what_is_new(run, store):
     assert sum(map(abs, written)) < 100_000
     assert [entry.meta["rows"] for entry in store.log("run")] == [4, 3]
     assert store.hash("run") == store.put(run)
+
+
+def test_a_conflict_between_shards_hides_no_torn_tail(run):
+    rows = shard_rows(run)
+    path = write(run / "manifests/worker_01.jsonl", lines([rows[0] | {"x": 1}])[:-1])
+    assert [outcome.rule for outcome in left(recover(run, writer_gone=True))] == ["conflict"]
+    assert path.read_bytes().endswith(b"\n")
+
+
+def test_a_worker_that_has_moved_on_to_a_new_case_is_alive(run):
+    write(run / shard_rows(run)[0]["step_tensor_file"], b"")
+    write(run / f"steps/case_000001/.chunk_00.safetensors.tmp.{os.getpid()}", b"half")
+    assert {outcome.state for outcome in recover(run, writer_gone=True, ingest=False)} == {
+        "running"
+    }

@@ -310,3 +310,22 @@ def test_without_a_real_flock_writes_are_refused_and_reads_work(
             work()
     assert "flock" in recover(run, writer_gone=True)[0].text
     assert read(Store(), "r") == Store().resolve("r").read_bytes() == b"x"
+
+
+def test_pushing_goes_on_after_a_pushed_line_is_lost(store, url):
+    for data in (b"one", b"two"):
+        put(store, data, "r")
+    store.push(url)
+    rot(log := store.path / "refs/r.jsonl", log.stat().st_size - 60)
+    store.verify(repair=True)
+    put(store, b"three", "r")
+    assert not store.push(url).problems and len(Store("b", remote=url).log("r")) == 3
+
+
+def test_what_was_pushed_plain_heals_its_packs(store, url):
+    ramp = np.arange(90_000, dtype="f4")
+    for step in range(2):
+        put(store, scenes.npy(ramp + (ramp < step)), "r")
+    store.push(url), store.pack(everything=True)
+    rot(max(store.path.glob("pieces/*/*"), key=lambda path: path.stat().st_size))
+    assert Store(remote=url).verify(repair=True).is_sound

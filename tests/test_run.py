@@ -75,3 +75,87 @@ def test_of_eight_ranks_one_recovers_and_all_see_it_done(run):
     ]
     assert [rank.wait() for rank in ranks] == [0] * 8
     assert len(cli_json("repairs")) == len(cli_json("log", "run/checkpoints")) == 1
+
+
+def test_its_retention_is_for_its_own_directory(run, store, tmp_path):
+    for folder in (run, tmp_path / "other"):
+        for step in range(1, 6):
+            scenes.trainer_checkpoint(folder, step)
+    recover(tmp_path / "other")
+    cli("run", run, "--keep-last", "2", "--", "true")
+    assert [
+        sum(not e.expired for e in store.log(f"{n}/checkpoints")) for n in ("run", "other")
+    ] == [2, 5]
+
+
+def test_entries_expire_only_after_they_are_pushed(run, store, tmp_path):
+    for step in range(1, 6):
+        scenes.trainer_checkpoint(run, step)
+    cli("remote", write(tmp_path / "volume", "not mounted") / "store")
+    assert "runstow push" in cli("run", run, "--", "true").err
+    assert not any(entry.expired for entry in store.log("run/checkpoints"))
+    os.unlink("volume")
+    cli("run", run, "--", "true")
+    assert store.log("run/checkpoints")[-1].expired and store.resolve("run/checkpoints@{step=1}")
+    assert "up to date" in cli("status").out
+
+
+def test_a_run_within_a_run_recovers_but_an_orphans_directory_is_refused(run):
+    WRECKS["glued_tail"](run / "a")
+    hold = locks.hold(str(run / "a"))
+    assert "holds" in cli("run", run / "a", "--", "true", code=125).err
+    os.close(hold)
+    assert (
+        cli(
+            "run",
+            run,
+            "--force",
+            "--",
+            "sh",
+            "-c",
+            'printf \'{"b\' >> run/a/metrics.jsonl; "$@"',
+            "-",
+            *RUNSTOW,
+            "run",
+            run / "a",
+            "--",
+            "tail",
+            "-1",
+            "run/a/metrics.jsonl",
+        ).out
+        == '{"a":2}\n'
+    )
+
+
+def test_its_own_log_pipeline_is_no_live_job_but_a_job_in_that_log_is(run):
+    WRECKS["half_trainer_checkpoint"](run)
+    with open(run / "train.log", "a") as log, background("cat", stdin=subprocess.PIPE, stdout=log):
+        log.close()
+        subprocess.run(
+            [
+                "sh",
+                "-c",
+                'exec "$@" >> run/train.log',
+                "-",
+                *RUNSTOW,
+                "recover",
+                run,
+                "--writer-gone",
+            ]
+        )
+        assert (run / "checkpoint-10").exists()
+    subprocess.run(
+        [
+            "sh",
+            "-c",
+            '"$@" 2>&1 | cat | tee run/train.log',
+            "-",
+            *RUNSTOW,
+            "run",
+            run,
+            "--",
+            "touch",
+            "started",
+        ]
+    )
+    assert os.path.exists("started")

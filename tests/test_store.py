@@ -24,6 +24,7 @@ from runstow.store import (
     trees,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*not their targets")
 ODD_NAMES = [
     *("a b/ü=雪:x", "x@{1", "-dash", "%41", "a.jsonl/b", "tab\there\n", "9f2c41d7", "%pins/ab"),
     *(os.fsdecode(b"latin\xe9"), "x" * 255 + "/" + "é" * 127, "ref:inner", "blake3:no", "n@{0}"),
@@ -88,7 +89,7 @@ def test_meta_keeps_nan_and_refuses_objects(store):
 
 def test_odd_names_are_refs_like_any_other(store):
     for name in ODD_NAMES:
-        put(store, os.fsencode(name), name)
+        put(store, os.fsencode(name), f"ref:{name}")
     assert [entry.ref for entry in store.ls()] == sorted(ODD_NAMES)
     for name in ODD_NAMES:
         assert read(store, f"ref:{name}") == os.fsencode(name)
@@ -295,3 +296,37 @@ def test_jq_and_b3sum_read_the_store(store, tmp_path):
     )
     command = ["b3sum", "--derive-key", "runstow tree 1", object_path(store, digest, "trees")]
     assert subprocess.check_output(command, text=True).startswith(digest)
+
+
+def test_ref_forces_a_ref_when_writing_too(store):
+    put(store, b"old", "r")
+    store.tag("ref:deadbeef", put(store, b"new", "ref:r"))
+    assert read(store, "r") == read(store, "ref:deadbeef") == b"new"
+
+
+def test_a_directory_with_someones_files_is_no_store():
+    write("scratch/tmp/notes.txt", "precious")
+    with pytest.raises(InputError, match="not empty"):
+        Store("scratch").init()
+
+
+def test_an_overwritten_end_of_the_head_is_no_torn_tail(store):
+    for data in (b"one", b"two"):
+        put(store, data, "r", meta={"a": 1, "sum": "0" * 50})
+    whole = (log := store.path / "refs/r.jsonl").read_bytes()
+    log.write_bytes(whole[:-8] + b"\xff" * 8)
+    with pytest.raises(DamageError):
+        store.resolve("r")
+    log.write_bytes(whole[: whole.rindex(b"000")])
+    assert read(store, "r") == b"one"
+
+
+def test_what_put_cannot_keep_is_said(store):
+    write("d/f", "x")
+    os.symlink("../blobs/x", "d/link")
+    with pytest.warns(UserWarning, match="not their targets"):
+        store.put("d")
+    store.put("d/f")
+    with pytest.warns(UserWarning, match="already holds"):
+        store.put("d/f", name="g")
+    assert sorted(entry.name for entry in store.ls(unnamed=True)) == ["d", "f"]

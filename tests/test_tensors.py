@@ -6,7 +6,7 @@ import scenes
 from helpers import bytes_read, cli, cli_json, object_path, peak_bytes, put, read, rot, write
 from safetensors.numpy import save
 
-from runstow.store import DamageError, NotFoundError, disk
+from runstow.store import DamageError, InputError, NotFoundError, disk
 
 GRID = np.arange(24_000, dtype="f4").reshape(40, 30, 20)
 
@@ -244,3 +244,40 @@ def test_memory_does_not_grow_with_the_file(store):
         max(peak_bytes("pack", "--all"), peak_bytes("diff", "r@{1}", "r"), peak_bytes("verify"))
         < 170e6
     )
+
+
+def test_diff_sees_nested_values_and_objects(store, torch):
+    def saved(**changes):
+        state = {
+            "w": torch.ones(3),
+            "opt": {"m": torch.ones(1), "lr": 0.1},
+            "rng": np.zeros(2),
+        } | changes
+        return put(store, scenes.torch_bytes(state))
+
+    for changes, name in (
+        ({"opt": {"m": torch.ones(1), "lr": 0.5}}, "opt.lr"),
+        ({"rng": np.ones(2)}, "rng"),
+    ):
+        assert [
+            c["name"] for c in store.diff(saved(), saved(**changes)) if c["change"] != "same"
+        ] == [name]
+    assert "not checked: rng" in cli("show", saved(), "--check").err
+    pair = (
+        scenes.torch_bytes({"w": torch.ones(3)}),
+        save({"w": np.ones(3, "f4")}, {"format": "pt"}),
+    )
+    assert store.diff(*(put(store, data) for data in pair))[-1]["change"] == "container"
+    with pytest.raises(InputError, match="not read"):
+        store.tensor(saved(w=torch.ones(3, dtype=torch.complex64).conj()), "w")
+
+
+def test_tensors_that_trade_places_form_no_circle(store):
+    ramp = np.arange(40_000, dtype="f4") ** 1.1
+    p, q, x, y = (ramp + (ramp < n) for n in (9, 99, 199, 299))
+    for data in (
+        snapshots := [save({"a": a, "b": b}) for a, b in ((q, p), (x, y), (p, q), (q, p), (y, x))]
+    ):
+        put(store, data, "r")
+        assert not store.pack(everything=True).problems
+    assert [read(store, entry.hash) for entry in store.log("r")] == snapshots[::-1]

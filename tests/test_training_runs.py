@@ -217,6 +217,7 @@ def _unfilled(run):
     "damage",
     [
         _unfilled,
+        lambda run: write(run / "tokens.npy", scenes.npy(np.ones(999, "u2"))),
         lambda run: chop(run / "epoch_1/resp_len.npy", 8),
         lambda run: (run / "epoch_1/inst_len.npy").unlink(),
         lambda run: write(run / "epoch_0/inst_len.npy", scenes.npy(np.full(3000, 5))),
@@ -236,3 +237,30 @@ def test_token_files_that_are_merely_out_of_order_stay(run):
     age(run / "epoch_0", 500_000)
     (run / "tokens.npy").touch()
     assert [outcome.rule for outcome in _unchanged(run)] == ["tokens-order"]
+
+
+def test_logs_in_a_subfolder_belong_to_their_run(run):
+    checkpoint(run, 2)
+    write(run / "eval/metrics.jsonl", '{"a')
+    with open(run / "train.log", "w"):
+        assert _unchanged(run)[0].state == "running"
+    for name in ("run_complete.json", "events.jsonl"):
+        write(run / name, "{}\n")
+    assert "finished" in _unchanged(run)[0].text
+
+
+def test_the_temp_of_a_first_save_is_set_aside(run):
+    temp = write(run / f"checkpoints/checkpoint_step_000002.pt.tmp-{scenes.NO_SUCH_PID}", "half")
+    assert not left(_recover(run)) and not temp.exists()
+
+
+def test_two_runs_with_one_name_are_both_stored(run, store):
+    age(trainer_checkpoint(run / "b/out", 1))
+    trainer_checkpoint(run / "a/out", 2)
+    recover(run / "a/out")
+    assert "--name" in recover(run / "b/out")[0].text and len(store.log("out/checkpoints")) == 2
+
+
+def test_a_symlinked_checkpoint_folder_is_named(run):
+    (run / "checkpoints").symlink_to(run.parent)
+    assert "symlink" in cli("recover", run).out

@@ -223,3 +223,72 @@ def test_the_store_of_format_1_opens_whole(store, run):
     )
     assert [repair["rule"] for repair in cli_json("repairs")] == ["log-tail"]
     assert store.tensor("weights@{1}", "w").shape == (20_000,)
+
+
+@pytest.mark.parametrize(
+    ("line", "replacement"), [(0, []), (1, []), (1, [b"junk"]), (2, [b"junk"])]
+)
+def test_a_lost_log_line_is_found_and_there_is_a_way_on(store, line, replacement):
+    digests = [put(store, b"%d" % step, "r", meta={"step": step}) for step in range(3)]
+    lines = (log := store.path / "refs/r.jsonl").read_bytes().split(b"\n")
+    log.write_bytes(b"\n".join([*lines[:line], *replacement, *lines[line + 1 :]]))
+    cli("gc", "--grace", "0", code=1)
+    if line == 2:
+        assert "runstow tag r" in cli("verify", "--repair", code=3).out
+        cli("resolve", "r@{0}", code=1)
+        store.tag("r", digests[2])
+    cli("verify", "--repair"), cli("log", "r"), cli("gc", "--grace", "0")
+    assert [read(store, digest) for digest in digests] == [b"0", b"1", b"2"]
+    assert store.hash(f"r@{{step={int(line == 0)}}}") == digests[line == 0]
+
+
+def test_gc_refuses_a_store_without_its_logs(store):
+    put(store, b"x", "r")
+    (store.path / "refs").rename("away")
+    assert "refs is missing" in cli("gc", "--grace", "0", code=1).err
+
+
+def test_lost_bytes_of_a_repair_are_not_called_healed(store, run):
+    scenes.WRECKS["temp_files"](run)
+    recover(run, writer_gone=True, ingest=False)
+    rot(next(store.path.glob("blobs/*/*")))
+    (problem,) = store.verify(repair=True).problems
+    assert problem.state == "missing" and "undone" in problem.why
+
+
+def test_a_rotten_view_is_not_handed_out_after_verify(store):
+    for name in "ab":
+        put(store, bytes(99_000), name)
+        view = store.resolve(name)
+    store.pack(everything=True)
+    rot(view)
+    assert store.verify().is_sound
+    assert store.resolve("a").read_bytes() == store.resolve("b").read_bytes() == bytes(99_000)
+
+
+@needs_root
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("other", [0, 1002], ids=["root in a private store", "a colleague"])
+def test_another_user_heals_and_locks_nobody_out(in_memory, other):
+    def first():
+        Store(path).init(shared=bool(other))
+        Store(path).resolve(Store(path).put(in_memory / "f", "r"))
+
+    def second():
+        assert Store(path).verify(repair=True).is_sound
+        Store(path).resolve(put(Store(path), b"more", "new/ref"))
+
+    def third():
+        assert Store(path).resolve("r").read_bytes() == b"good" and read(Store(path), "new/ref")
+        put(Store(path), b"again", "new/ref")
+        assert Store(path).verify().is_sound and Store(path).gc(keep_last=1, grace=0).bytes_freed
+
+    in_memory.chmod(0o755)
+    Store(in_memory / "warm-up").put(write(in_memory / "f", b"good"))
+    Store(in_memory / "warm-up").verify(repair=True), Store(in_memory / "warm-up").gc()
+    (path := in_memory / "store").mkdir()
+    os.chown(path, 1001, 5000)
+    _as_user(1001, 0o022, first)
+    rot(next(path.glob("blobs/*/*")))
+    _as_user(other, 0o022, second)
+    _as_user(1001, 0o022, third)

@@ -12,6 +12,7 @@ import pytest
 import scenes
 from blake3 import blake3
 from helpers import TESTS, cli, contents, left, recover, rot, write
+from safetensors.numpy import load_file
 from scenes import NPZ, SHARD, TWINS
 
 from runstow.store import ConflictError, InputError, Store
@@ -20,6 +21,8 @@ from runstow.store.writers import (
     Checkpointer,
     DatasetWriter,
     ResumeError,
+    check_resume,
+    fingerprint,
     merge_shards,
     sample_tokens,
 )
@@ -51,8 +54,9 @@ def job(request):
 
 @pytest.mark.parametrize("with_recovery", [False, True])
 def test_a_job_stopped_at_every_step_resumes_to_the_same_result(
-    job, in_memory, tmp_path, with_recovery
+    job, in_memory, tmp_path, with_recovery, monkeypatch
 ):
+    monkeypatch.setenv("RUNSTOW_STORE", str(in_memory / "store"))
     unbroken, run = _result(job, tmp_path / "unbroken"), in_memory / "run"
 
     def check(_):
@@ -120,7 +124,7 @@ def test_a_batch_that_does_not_fit_is_refused_and_costs_no_row(run, torch):
 
 
 def test_dataset_tensors_equal_torchs_own_conversion(run, torch):
-    from safetensors.torch import load_file
+    from safetensors.torch import load_file as load_tensors
 
     base = torch.cat([torch.randn(999) * 1e3, torch.tensor([float("inf"), 1e-40, 3.4e38])]).reshape(
         6, -1
@@ -136,7 +140,7 @@ def test_dataset_tensors_equal_torchs_own_conversion(run, torch):
     with DatasetWriter(run) as writer:
         writer.save_case(0, {})
         path = writer.save_chunk(0, 1, tensors, seed=2, metadata={"title": "a\u2028b"})
-    for name, found in load_file(path).items():
+    for name, found in load_tensors(path).items():
         given = torch.as_tensor(tensors[name])
         assert torch.equal(found, given if name in ("ids", "timestep") else given.bfloat16())
     (row,) = map(json.loads, (run / TWINS[1]).read_text().splitlines())
@@ -147,7 +151,7 @@ def test_a_recomputed_row_must_be_the_same(run):
     jobs.dataset(run)
     before = contents(run)
     write(path := run / "chunks/case_01_seed_5/chunk_01.safetensors", b"")
-    with DatasetWriter(run) as writer, pytest.raises(ConflictError, match="blake3"):
+    with DatasetWriter(run) as writer, pytest.raises(ConflictError, match=r"chunk_01\.safetensors"):
         writer.save_chunk(1, 1, {"x": np.ones(4)}, seed=5)
     assert path.read_bytes() == b""
     jobs.dataset(run)
@@ -176,8 +180,13 @@ def test_shards_merge_unless_they_conflict(run):
 def test_the_checkpointer_falls_back_but_never_starts_over(run, torch):
     weights = jobs.training(run)
     rot(run / "checkpoints/checkpoint_step_000004.pt")
-    with pytest.warns(UserWarning, match="resuming from checkpoint_step_000002"):
+    with pytest.warns(UserWarning) as said:
         assert jobs.training(run) == weights
+    assert "resuming from checkpoint_step_000002" in str(said[0].message)
+    assert (
+        Store().resolve(re.search("cat (\\w+)", str(said[1].message))[1]).read_text().count("\n")
+        == 5
+    )
     with Checkpointer(run) as saver, pytest.raises(ResumeError, match="load"):
         saver.log({"step": 1, "loss": 0})
     write(run / "metrics.csv", "edited")
@@ -192,21 +201,26 @@ def test_a_mismatch_names_its_fields(run, torch):
 
     def check(compatibility, **options):
         with Checkpointer(run, compatibility=saved | compatibility, **options) as saver:
-            return saver.check()["current_step"], saver.load()["counts"].tolist()
+            step = check_resume(run, compatibility=saved | compatibility, **options)["current_step"]
+            return step, saver.load()["counts"].tolist()
 
-    assert check({}) == check({"git_commit": "2"}, allow_code_change=True) == (3, [0, 1, 2])
+    with pytest.warns(UserWarning, match="other code"):
+        assert check({}) == check({"git_commit": "2"}, allow_code_change=True) == (3, [0, 1, 2])
     with pytest.raises(ResumeError, match="git_commit was '1', and is '2'"):
         check({"git_commit": "2"})
     with pytest.raises(ResumeError, match="data_hash"):
         check({"data_hash": "b"}, allow_code_change=True)
+    with pytest.raises(ResumeError, match="data_version"):
+        check({"data_version": 2}, allow_code_change=True)
     with pytest.raises(ResumeError, match="lacks optimizer_state_dict"):
         check({}, required=["optimizer_state_dict"])
 
 
 def test_what_could_not_be_loaded_is_not_saved(run, torch):
     with Checkpointer(run) as saver:
-        with pytest.raises(InputError, match="weights_only"):
-            saver.save(1, {"path": run})
+        for value in (run, np.array(["cat"])):
+            with pytest.raises(InputError, match="weights_only"):
+                saver.save(1, {"odd": value})
         saver.log({"a": "=1+1", "b": 'x,"y"\n'})
         saver.log({"b": "-2.5", "a": -1})
         with pytest.raises(InputError, match="differs in c"):
@@ -214,6 +228,80 @@ def test_what_could_not_be_loaded_is_not_saved(run, torch):
     with open(run / "metrics.csv", newline="") as file:
         assert list(csv.reader(file)) == [["a", "b"], ["'=1+1", 'x,"y"\n'], ["-1", "-2.5"]]
     assert os.listdir(run / "checkpoints") == []
+
+
+def test_checkpoints_that_are_out_of_sight_are_no_fresh_start(run, torch):
+    weights = jobs.training(run, ref="r")
+    (run / "checkpoints").rename("away")
+    with pytest.raises(ResumeError, match="runstow get"):
+        jobs.training(run, ref="r")
+    (run / "checkpoints").symlink_to("unmounted")
+    with pytest.raises(ResumeError, match="symlink"):
+        jobs.training(run)
+    Store().get("r", "elsewhere/checkpoints/"), Store().get("r/metrics.csv", "elsewhere/")
+    assert (run / "metrics.csv").read_bytes() == Store().resolve("r/metrics.csv").read_bytes()
+    assert jobs.training("elsewhere") == weights
+
+
+def test_fingerprints_see_every_value_and_no_order():
+    assert fingerprint({"a": {"q", "k"}, "b": 1}) == fingerprint({"b": 1, "a": {"k", "q"}})
+    assert fingerprint(np.arange(5000) == 2000) != fingerprint(np.arange(5000) == 2001)
+    with pytest.raises(InputError):
+        fingerprint([object()])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda run: write(run / NPZ, b"PK torn"),
+        lambda run: (scenes.layer(run, 2), write(run / NPZ, scenes.extractors_npz(50, seed=1))),
+        lambda run: write(
+            scenes.layer(run) / "_fields.json", '["gone", "heads", "mlp", "position"]'
+        ),
+    ],
+)
+def test_the_census_writer_drops_no_rows_unasked(run, damage):
+    damage(run)
+    before = contents(run)
+    with pytest.raises(ConflictError, match="move it away"):
+        CensusWriter(run, 3)
+    assert contents(run) == before
+
+
+def test_census_metadata_is_strict_json(run):
+    with CensusWriter(run, 3) as writer:
+        writer.append([{"loss": np.nan}], {"x": np.ones(1)})
+        writer.finish()
+    assert np.load(run / NPZ)["_metadata"].tobytes() == b'[{"loss": null}]'
+
+
+def test_a_key_is_done_for_every_worker_until_it_is_forgotten(run):
+    jobs.dataset(run, worker=0)
+    before = contents(run)
+    path = run / "steps/case_000001/chunk_01.safetensors"
+    rot(path, path.stat().st_size - 1)
+    with DatasetWriter(run, worker=1) as other:
+        assert other.is_done(1, 1) and not other.is_done(1, 1, verify=True)
+        other.save_chunk(1, 1, {"x": np.full(4, 1 / 3)}, blocks={7: {"x": np.full(2, 1)}})
+    assert contents(run) == before
+    with DatasetWriter(run, worker=0, dtypes={"*_id": "int32"}) as writer:
+        writer.forget(1, 1)
+        writer.save_chunk(1, 1, {"a_timestep": np.array([937.0])})
+    assert load_file(path)["a_timestep"].tolist() == [937] and merge_shards(run) == 2
+
+
+def test_a_request_that_gives_the_same_bytes_is_remembered_too(store):
+    _tokenized()
+    for length, was_stored in ((0, False), (1, False), (1, True), (0, True)):
+        assert (
+            sample_tokens("tokenized", "out", min_resp_length=length, ref="r").was_stored
+            == was_stored
+        )
+        os.chmod("out", 0o750) if length == 0 and not was_stored else None
+    assert (
+        len({entry.hash for entry in store.log("r")}) == 1
+        and os.stat("out").st_mode & 0o777 == 0o750
+    )
 
 
 def _tokenized(folder="tokenized"):
@@ -314,4 +402,4 @@ def test_the_examples_in_the_manual_run_and_resume(store, torch):
     )
     for example in examples * 2:
         runpy.run_path(str(write("example.py", example)))
-    assert len(examples) == len(store.ls()) == 4
+    assert len(examples) == 4 and len(store.ls()) == 5

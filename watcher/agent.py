@@ -12,6 +12,7 @@ from types import FrameType
 
 from runstow.store import disk, locks, pulse
 from runstow.store.errors import InputError, RunstowError, describe
+from runstow.store.remotes import origin
 from runstow.store.root import Root, path_key
 from runstow.store.text import count
 from runstow.watcher import reports, watches
@@ -104,6 +105,8 @@ class Agent:
         if Root(config.store).path != self.root.path:
             raise InputError("store: a running agent can't change it; restart the agent")
         watches.record(self.root, config.watches, self._owner)
+        if config.remote:
+            origin.configure(self.root, config.remote)
         for patrol in self._patrols:
             patrol.stop()
         self._chores.stop()

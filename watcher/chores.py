@@ -1,12 +1,15 @@
 """What an agent does besides patrolling: retention, scrubbing, packing, pushing and metrics."""
 
+import functools
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from runstow.store import collect, expiry, objects, refs, usage, verify
+from runstow.store import collect, expiry, names, objects, refs, usage, verify
 from runstow.store.errors import DamageError, describe
 from runstow.store.refs import Ref
+from runstow.store.remotes import origin, progress
 from runstow.store.root import GRACE_SECONDS, Root
 from runstow.store.text import count, show_size
 from runstow.watcher import storing
@@ -22,8 +25,10 @@ _FANS = 256
 class Chores:
     def __init__(self, root: Root, config: Config) -> None:
         self._root, self._config = root, config
-        self._unretained: set[str] | None = None  # None: every ref, as after a start
-        self._due = dict.fromkeys(["retention", "scrub", "pack", "metrics"], 0.0)
+        self._unretained: set[str] | None = None  # None: every ref of its watches, as after a start
+        self._unpushed: set[str] = set()
+        self._pushed: float | None = None
+        self._due = dict.fromkeys(["retention", "scrub", "pack", "metrics", "push"], 0.0)
         self._not_before = dict(self._due)
         self._failures: dict[str, str] = {}
         self._too_large = ""
@@ -42,8 +47,10 @@ class Chores:
 
     def step(self, patrols: list[Patrol], is_idle: bool) -> None:
         config, before = self._config, self.problems()
-        if config.remote and not self._pusher:
-            self._pusher = Pusher(self._root, config.remote)
+        if not self._pusher and (url := self._remote()):
+            self._if_due("push", 60, functools.partial(self._start_pushing, url))
+        if self._unpushed and progress.read(self._root).get("pushed") != self._pushed:
+            self._due["retention"] = 0
         for patrol in patrols:
             if patrol.stored:
                 self._unretained = (
@@ -62,12 +69,19 @@ class Chores:
             self._if_due("metrics", min(15, config.scan_every), self._write_metrics)
         self.has_news = self.problems() != before
 
-    def wind_up(self, stored: set[str]) -> None:
+    def _remote(self) -> str | None:
+        with suppress(DamageError):
+            return self._config.remote or origin.configured(self._root)
+        return None
+
+    def _start_pushing(self, url: str) -> None:
+        self._pusher = Pusher(self._root, url)
+
+    def wind_up(self) -> None:
         """For `run`, which has no later turn."""
-        self._unretained = stored
+        if (url := self._remote()) and not Pusher.push_now(self._root, url):
+            log.warning("not all is pushed; run `runstow push`")
         self._if_due("retention", 0, self._retain)
-        if self._config.remote:
-            Pusher.push_now(self._root, self._config.remote)
 
     def _if_due(self, chore: str, every_seconds: float, work: Callable[[], None]) -> None:
         if time.time() < max(self._due[chore], self._not_before[chore]):
@@ -86,29 +100,38 @@ class Chores:
         self._not_before[chore] = time.time() + min(600, pause)
 
     def _retain(self) -> None:
-        root, rule = self._root, expiry.by_agent(self._config.keep_last)
-        wanted = (
-            refs.each(root)
-            if self._unretained is None
-            else (Ref(root, n) for n in self._unretained)
-        )
-        expired = 0
-        for ref in wanted:
-            with suppress(DamageError):  # gc, below, says which log it is
-                expired += expiry.expire(ref, rule(ref))
+        """With a remote, an entry waits for its push: it may be the only copy."""
+        root, expired = self._root, 0
+        self._pushed = progress.read(root).get("pushed")
+        sent_until = self._pushed or 0 if self._remote() else math.inf
+        wanted = None if self._unretained is None else self._unretained | self._unpushed
+        self._unpushed = set()
+        for watch in self._config.watches:
+            for ref in (
+                refs.each(root, watch.name) if wanted is None else (Ref(root, n) for n in wanted)
+            ):
+                if names.is_within(ref.name, watch.name):
+                    with suppress(DamageError):  # gc, below, says which log it is
+                        old = list(expiry.by_agent(watch.keep_last)(ref))
+                        sent = [move for move in old if move.time.timestamp() < sent_until]
+                        expired += expiry.expire(ref, sent)
+                        self._unpushed |= {ref.name} if sent != old else set()
         # With nothing new, this is the hourly turn, which takes what has left its grace period.
-        if expired or not self._unretained:
+        if expired or wanted == set():
             self._collect(expired)
         self._unretained = set()
         self._keep_within_size()
 
     def _collect(self, expired: int) -> None:
-        freed = collect.collect(self._root, None, "", GRACE_SECONDS).bytes_freed
+        removed = expiry.by_hand(None, None, GRACE_SECONDS)
+        freed = collect.collect(self._root, removed, "", GRACE_SECONDS).bytes_freed
         if freed >= 1 << 20:
             log.info("expired %s, and freed %s", count(expired, "entry"), show_size(freed))
 
     def _keep_within_size(self) -> None:
         root, limit = self._root, self._config.max_store_size
+        if limit is not None and usage.stored_bytes(root) > limit:
+            self._collect(0)  # garbage goes before any entry does
         while limit is not None and (excess := usage.stored_bytes(root) - limit) > 0:
             moves = [(move, ref) for ref in refs.each(root) for move in expiry.by_agent(1)(ref)]
             if not moves:

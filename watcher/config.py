@@ -57,13 +57,13 @@ _PER_WATCH: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["stall_after", "abandon_after", "snapshot_every"], _duration),
     **dict.fromkeys(["single_host", "keep_dtype"], _switch),
     **dict.fromkeys(["logs", "ignore"], _globs),
+    "keep_last": _count,
 }
 _TOP: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["store", "remote", "metrics_file"], _text),
     **dict.fromkeys(["max_store_size", "min_free"], _size),
     "scan_every": _interval,
     "scrub_every": _duration,
-    "keep_last": _count,
     "pack": _switch,
     "watch": _typed(list, "written as [[watch]] tables"),
 }
@@ -116,6 +116,8 @@ def load(path: str | None, folders: tuple[str, ...] = (), **overrides: Any) -> C
         found.append(replace(watches.parse(folder), **(defaults | forced)))
         watches.require_folder(found[-1].path)
     values |= {key: located(values[key]) for key in {"store", "metrics_file"} & values.keys()}
+    if "remote" in values and "://" not in values["remote"]:
+        values["remote"] = located(values["remote"])
     return Config(found, **(values | overrides))
 
 

@@ -13,7 +13,6 @@ from types import FrameType
 from runstow.store import locks, pulse
 from runstow.store.errors import ConflictError, RunstowError, describe
 from runstow.store.root import Root, path_key
-from runstow.watcher import liveness
 from runstow.watcher.chores import Chores
 from runstow.watcher.findings import Outcome
 from runstow.watcher.patrol import Patrol, log
@@ -28,6 +27,8 @@ _FORWARDED = (
     signal.SIGUSR1,
     signal.SIGUSR2,
 )
+# For a job that starts `runstow run` on folders of its own, as a sweep does.
+_HELD = "RUNSTOW_HELD"
 _ENDING = (signal.SIGTERM, signal.SIGINT)
 # Schedulers follow SIGTERM with SIGKILL, in 10 to 30 seconds.
 _SECONDS_AFTER_SIGTERM = 2
@@ -50,7 +51,17 @@ class Job:
             config,
             say,
         )
-        self._mode = Mode(writer_gone=True, workers=pulse.cores(), min_free=config.min_free)
+        outer = os.environ.get(_HELD, "")
+        self._mode = Mode(
+            True,
+            workers=pulse.cores(),
+            min_free=config.min_free,
+            inside="" if outer == folder else outer,
+        )
+        self._config = replace(
+            config, watches=[replace(watch, name=watch.ref(folder), path=folder)]
+        )
+        self._said: set[Outcome] = set()
         self._child: subprocess.Popen[bytes] | None = None
         self._ended_by = 0
         self._deadline = float("inf")
@@ -62,9 +73,9 @@ class Job:
                 signal.signal(number, self._on_signal)
         try:
             with pulse.listening(self._stop_if_late), locks.gate(self._folder):
-                if not liveness.is_held(self._folder):
+                if not locks.is_held(self._folder, locks.SUPERVISED):
                     self._require_safe(self._recover(ingest=False), force)
-                hold = locks.hold(self._folder)
+                hold, supervision = locks.hold(self._folder), locks.supervise(self._folder)
         except pulse.Stopped:
             return -self._ended_by
         try:
@@ -73,7 +84,9 @@ class Job:
             # The job inherits the hold, which therefore outlives a kill of this process.
             os.set_inheritable(hold, True)
             try:
-                self._child = subprocess.Popen(command, close_fds=False)
+                self._child = subprocess.Popen(
+                    command, close_fds=False, env=os.environ | {_HELD: self._folder}
+                )
             except OSError as error:
                 raise StartError(error) from None
             if self._ended_by:
@@ -81,6 +94,7 @@ class Job:
             status = self._accompany(self._child)
         finally:
             os.close(hold)
+            os.close(supervision)
         self._deadline = (
             time.monotonic() + _SECONDS_AFTER_SIGTERM if self._ended_by else self._deadline
         )
@@ -112,10 +126,12 @@ class Job:
         mode, outcomes = replace(self._mode, ingest=ingest), []
         for outcome in Pass(self._root, self._watch, mode, gated=self._folder).run(self._folder):
             outcomes.append(outcome)
-            if outcome.state != "running":
+            is_others = outcome.state == "running" and locks.is_held(self._folder, locks.SUPERVISED)
+            if outcome not in self._said and not is_others:
+                self._said.add(outcome)
                 self._say(outcome)
-        if stored := {outcome.ref for outcome in outcomes if outcome.ref}:
-            Chores(self._root, self._config).wind_up(stored)
+        if ingest:
+            Chores(self._root, self._config).wind_up()
         return outcomes
 
     def _require_safe(self, outcomes: list[Outcome], force: bool) -> None:
@@ -143,7 +159,7 @@ class Job:
                 raise pulse.Stopped
 
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 19)
-        watch = replace(self._watch, name=self._watch.ref(self._folder), path=self._folder)
+        watch = self._config.watches[0]
         mode = Mode(repair=False, unattended=True, min_free=self._config.min_free)
         try:
             # Of several ranks on one directory, one stores; another takes over when it ends.

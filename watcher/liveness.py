@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from runstow.store import disk, locks, mounts, pulse
 from runstow.store.errors import InputError
+from runstow.watcher import processes
 from runstow.watcher.folders import is_own
 
 _PID = re.compile(r"\.tmp[.-]([0-9]{1,9})$")
@@ -27,18 +28,25 @@ class Life(NamedTuple):
 
 
 def judge(
-    roots: list[str], store: str, single_host: bool = False, fresh_seconds: float = 0
+    roots: list[str],
+    store: str,
+    single_host: bool = False,
+    fresh_seconds: float = 0,
+    inside: str = "",
 ) -> Life:
-    """Look at every file in `roots`. One newer than `fresh_seconds` cuts the search short."""
+    """Look at every file in `roots`. One newer than `fresh_seconds` cuts the search short.
+
+    The hold on `inside` does not count: it is that of the job which started this process.
+    """
     files, folders = _list(roots, store)
-    ours = _own_output()
+    ours = processes.own_output({(status.st_dev, status.st_ino) for _, status in files})
     files = [(path, status) for path, status in files if (status.st_dev, status.st_ino) not in ours]
     files.sort(key=lambda file: -file[1].st_mtime_ns)
     times = [status.st_mtime_ns for _, status in files[:1] or folders]
     life = Life("quiet", "", max(times, default=0))
     around = {folder for root in roots for folder in _ancestors(root)}
     for folder in sorted(around | {path for path, _ in folders}):
-        if locks.is_held(folder):
+        if folder != inside and locks.is_held(folder):
             return life._replace(state="alive", why=f"a job holds {folder}")
     for path, status in files:
         if (match := _PID.search(path)) and _is_older(int(match[1]), status):
@@ -54,8 +62,8 @@ def judge(
             return life._replace(state="alive", why=f"{path} is open for writing")
         if is_open is None:
             unsure[status.st_dev, status.st_ino] = path
-    for pid in _pids() if unsure else ():
-        for identity in _written_by(pid) & unsure.keys():
+    for pid in processes.pids() if unsure else ():
+        for identity in processes.written_by(pid) & unsure.keys():
             return life._replace(state="alive", why=f"{unsure[identity]} is open for writing")
     if unsure and not single_host:
         where = "on a network filesystem" if remote else "another user's, or can't be leased"
@@ -113,33 +121,3 @@ def _is_older(pid: int, file: os.stat_result) -> bool:
         return False
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
     return fields[0] not in b"ZX" and time.time() - age <= file.st_mtime + 0.05
-
-
-def _pids() -> list[str]:
-    return [name for name in os.listdir("/proc") if name.isdigit()]
-
-
-def _written_by(pid: str) -> set[tuple[int, int]]:
-    found = set()
-    with suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if os.lstat(link := f"/proc/{pid}/fd/{fd}").st_mode & stat.S_IWUSR:
-                    status = os.stat(link)
-                    found.add((status.st_dev, status.st_ino))
-    return found
-
-
-def _own_output() -> set[tuple[int, int]]:
-    """Where this process's output ends up: `> run/slurm.out` or `| tee run/log` is no job."""
-    found, pipes = set(), set()
-    for fd in (1, 2):
-        with suppress(OSError):
-            status = os.fstat(fd)
-            found.add((status.st_dev, status.st_ino))
-            pipes |= {f"pipe:[{status.st_ino}]"} if stat.S_ISFIFO(status.st_mode) else set()
-    for pid in _pids() if pipes else ():
-        with suppress(OSError):
-            if os.readlink(f"/proc/{pid}/fd/0") in pipes:
-                found |= _written_by(pid)
-    return found

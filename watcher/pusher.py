@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from runstow.store import disk, pulse, refs
 from runstow.store.errors import describe
-from runstow.store.remotes import ends, origin, transfer
+from runstow.store.remotes import ends, origin, progress, transfer
 from runstow.store.root import Root
 from runstow.store.text import count, show_size
 from runstow.watcher.patrol import log
@@ -24,7 +24,7 @@ class Pusher:
     def __init__(self, root: Root, url: str) -> None:
         self._root, self._url = root, url
         self._wakeup, self._must_stop = threading.Event(), False
-        origin.configure(root, url)
+        origin.require_no_secret(url)
         threading.Thread(target=self._serve, daemon=True).start()
 
     def nudge(self) -> None:
@@ -58,20 +58,17 @@ class Pusher:
     @staticmethod
     def push_now(root: Root, url: str) -> bool:
         """One push, whose state `status` reads. A lasting failure is logged once."""
-        state = root.read_cache("push") or {}
-        state |= {"url": url, "behind_since": state.get("behind_since") or time.time()}
-        root.write_cache("push", state)
+        has_failed, started = bool(progress.read(root).get("error")), progress.begin(root, url)
         try:
-            sent = transfer.push(root, ends.open_end(url, create=True), thorough=False)
+            sent = transfer.push(root, ends.open_end(url, create=True, local=root), thorough=False)
             problem = next(iter(sent.problems), None)
             if sent.objects:
                 log.info("pushed %s, %s", count(sent.objects, "object"), show_size(sent.bytes))
         except Exception as error:
             problem = describe(error)
-        if bool(problem) != bool(state.get("error")):
+        if bool(problem) != has_failed:
             log.warning(
                 "pushing %s", f"fails, and will be retried: {problem}" if problem else "works again"
             )
-        done = {} if problem else {"behind_since": None, "pushed": time.time()}
-        root.write_cache("push", state | {"error": problem} | done)
+        progress.end(root, started, problem)
         return not problem

@@ -4,13 +4,14 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from runstow.store import disk, locks, names, pulse
-from runstow.store.errors import RunstowError, describe
+from runstow.store.errors import InputError, RunstowError, describe
 from runstow.store.root import Root
+from runstow.store.runs import census
 from runstow.store.text import shell_word, show_duration
-from runstow.watcher import layouts, liveness, repairs, reports, storing
+from runstow.watcher import layouts, liveness, repairs, reports, storing, watches
 from runstow.watcher.findings import Finding, Outcome, Result, Unit, Write
 from runstow.watcher.folders import Folder
 from runstow.watcher.liveness import Life
@@ -31,8 +32,26 @@ class Pass:
         self.id = disk.random_id()[:12]
 
     def run(self, start: str) -> Iterator[Outcome]:
-        for site in self.sites(start):
+        self._require_whole_run(start)
+        # A watch below `start` keeps its own name and settings.
+        inner = {
+            w.path: w
+            for w in watches.recorded(self.root)
+            if w.path.startswith(start.rstrip("/") + "/")
+        }
+        for site in self.sites(start, lambda path: path not in inner):
             yield from [site] if isinstance(site, Outcome) else self.tend(site)
+        for watch in (watch for watch in inner.values() if os.path.isdir(watch.path)):
+            (own := Pass(self.root, watch, self.mode)).id = self.id
+            yield from own.run(watch.path)
+
+    def _require_whole_run(self, start: str) -> None:
+        parent, name = os.path.split(start)
+        if not (name == "checkpoints" or census.output_name(name)):
+            return
+        with suppress(OSError):
+            if name in self._site(Folder(parent, self._skips)).claimed:
+                raise InputError(f"{start} is only a part of the run in {parent}; name that")
 
     def _skips(self, path: str) -> bool:
         if path == self.root.path or path.endswith(_NEVER_RUNS):
@@ -88,7 +107,13 @@ class Pass:
             outcomes.append(Outcome("note", site.path, "", due=time.time() + 5))
         except Exception as error:
             outcomes.append(failure(site.path, error))
-        if not self.mode.dry_run and not self.mode.finalize:
+        outcomes += [
+            Outcome("note", path, "is a symlink, so it is not checked or stored")
+            for path in layouts.links(site)
+        ]
+        if self.mode.finalize:
+            reports.after_finalize(site, outcomes)
+        elif not self.mode.dry_run:
             site.save()
             reports.of_site(site, units, outcomes)
         return outcomes
@@ -164,7 +189,9 @@ class Pass:
         fresh = (
             0 if self.mode.writer_gone else min(self.watch.stall_after, self.watch.abandon_after)
         )
-        return liveness.judge(unit.roots, self.root.path, self.watch.single_host, fresh)
+        return liveness.judge(
+            unit.roots, self.root.path, self.watch.single_host, fresh, self.mode.inside
+        )
 
     def _settle(
         self, site: Site, unit: Unit, history: list[Repair], act: bool

@@ -76,6 +76,16 @@ def within(root: Root, folder: str) -> list[Repair]:
     return sorted(found, key=lambda repair: repair.record["time"], reverse=True)
 
 
+def publication(history: list[Repair], path: str, status: os.stat_result) -> Repair | None:
+    """The repair that published this very version of a census layer."""
+    for repair in history:
+        for step in repair.steps if repair.record["rule"] == "census-publish" else ():
+            made = (step["path"], step["after"]["size"], step["after"]["mtime_ns"])
+            if made == (path, status.st_size, status.st_mtime_ns):
+                return repair
+    return None
+
+
 def signature(paths: list[str]) -> str:
     """Stands for the size and mtime of every file in `paths`, wherever they are copied."""
     states, todo = [], list(set(paths))

@@ -30,6 +30,15 @@ def of_site(site: Site, units: list[Unit], outcomes: list[Outcome]) -> None:
             disk.remove(site.root.at(f"cache/runs/{path_key(site.folder.at(name))}"))
 
 
+def after_finalize(site: Site, outcomes: list[Outcome]) -> None:
+    """It has looked at the census layers alone, so the rest of a report stands."""
+    name = f"runs/{path_key(site.path)}"
+    if site.root.exists() and (report := site.root.open().read_cache(name)):
+        others = [item for item in report["left"] if not item["rule"].startswith("census")]
+        left = others + [outcome.to_json() for outcome in outcomes if outcome.is_left]
+        site.root.write_cache(name, report | {"left": left})
+
+
 def write(root: Root, watch: Watch, path: str, outcomes: list[Outcome], facts: Report) -> None:
     if not root.exists():
         return

@@ -17,6 +17,7 @@ class Watch:
     stall_after: float = 300
     abandon_after: float = 6 * 3600
     snapshot_every: float = 600
+    keep_last: int = 3
     single_host: bool = False
     keep_dtype: bool = False
     logs: tuple[str, ...] = ()
@@ -43,6 +44,7 @@ class Mode:
     allow_pickle: bool = False
     unattended: bool = False
     workers: int = 1
+    inside: str = ""
     min_free: int | None = None
 
 
@@ -51,7 +53,6 @@ class Config:
     watches: list[Watch] = field(default_factory=list)
     store: str | None = None
     scan_every: float = 60
-    keep_last: int = 3
     max_store_size: int | None = None
     min_free: int | None = None
     scrub_every: float = 30 * 86_400

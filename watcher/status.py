@@ -4,10 +4,12 @@ import time
 from collections import Counter
 from typing import Any
 
-from runstow.store import journal, locks, usage
+from runstow.store import disk, journal, locks, names, objects, usage
 from runstow.store.errors import RunstowError
 from runstow.store.refs import Ref
+from runstow.store.remotes import progress
 from runstow.store.root import Root
+from runstow.store.text import count
 from runstow.watcher import liveness, repairs, reports, watches
 
 RUN_STATES = ("ok", "running", "waiting", "attention")
@@ -30,9 +32,13 @@ def status(root: Root) -> dict[str, Any]:
         for a in agents
         if a["state"] in ("dead", "hung")
     ]
-    if damaged := root.read_cache("damaged"):
-        problems.append(f"{len(damaged)} stored files are damaged; run `runstow verify --repair`")
-    if push := root.read_cache("push"):
+    if damaged := [
+        what for what in root.read_cache("damaged") or () if not _is_put_again(root, what)
+    ]:
+        problems.append(
+            f"the store has damage in {count(len(damaged), 'place')}; run `runstow verify --repair`"
+        )
+    if push := progress.read(root) or None:
         push["lag_seconds"] = time.time() - push["behind_since"] if push.get("behind_since") else 0
         problems += [f"pushing fails: {push['error']}"] if push.get("error") else []
     return {
@@ -46,6 +52,11 @@ def status(root: Root) -> dict[str, Any]:
         "space": usage.space(root),
         "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
     }
+
+
+def _is_put_again(root: Root, what: str) -> bool:
+    blob = disk.lstat(root.object_path("blobs", what)) if names.is_hash(what) else None
+    return bool(blob and objects.is_sealed(blob) and not objects.is_suspect(root, what))
 
 
 def _agent(root: Root, name: str, report: reports.Report) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from runstow.store.refs import Ref
 from runstow.store.root import Root
 from runstow.store.text import shell_word, show_size
 from runstow.store.trees import Node
-from runstow.watcher import liveness
+from runstow.watcher import liveness, repairs
 from runstow.watcher.findings import Artifact, Outcome
 from runstow.watcher.repairs import Repair
 from runstow.watcher.site import Site, digest_of_versions
@@ -104,10 +104,21 @@ def _is_past(candidate: _Candidate, own: list[Move]) -> bool:
     identity = (candidate.artifact.path, candidate.mtime_ns, candidate.size)
     if any((m.record.get("source"), m.record.get("mtime_ns"), m.size) == identity for m in own):
         return True
+    own = [move for move in own if not _rival(candidate, move)]
     if not own or not isinstance(step := own[0].record["meta"].get("step"), int):
         return False
     newest_ns = max(move.record.get("mtime_ns", 0) for move in own)
     return bool(candidate.mtime_ns <= newest_ns and candidate.step < step)
+
+
+def _rival(candidate: _Candidate, move: Move) -> str | None:
+    """Another directory that is stored under the same name, as two that are called `out` are."""
+    folder = os.path.dirname(move.record.get("source", ""))
+    return (
+        folder
+        if folder != os.path.dirname(candidate.artifact.path) and os.path.isdir(folder)
+        else None
+    )
 
 
 def _not_yet(site: Site, candidate: _Candidate, own: list[Move]) -> float | None:
@@ -156,6 +167,8 @@ def _store(site: Site, candidate: _Candidate, history: list[Repair]) -> Outcome 
     if node is None:
         return None
     step = f" (step {artifact.step})" if is_series else ""
+    if own and not artifact.is_context and (rival := _rival(candidate, own[0])):
+        step += f", which also holds files from {rival}: give each run its own --name"
     rule = "context" if artifact.is_context else "artifact"
     return Outcome(
         "stored", artifact.path, f"{artifact.ref}{step}", rule, node.hash, ref=artifact.ref
@@ -164,11 +177,10 @@ def _store(site: Site, candidate: _Candidate, history: list[Repair]) -> Outcome 
 
 def _repair_meta(artifact: Artifact, history: list[Repair]) -> dict[str, Any]:
     """What the repair that wrote this very file says of it, such as that a layer is partial."""
-    if isinstance(artifact.plan, Member):
-        status = artifact.plan.status
-        for repair in history:
-            for step in repair.steps if repair.record["rule"] == "census-publish" else ():
-                found = (step["path"], step["after"]["size"], step["after"]["mtime_ns"])
-                if found == (artifact.path, status.st_size, status.st_mtime_ns):
-                    return dict(repair.record["details"]) | {"repair": repair.id}
-    return {}
+    plan = artifact.plan
+    repair = (
+        repairs.publication(history, artifact.path, plan.status)
+        if isinstance(plan, Member)
+        else None
+    )
+    return dict(repair.record["details"]) | {"repair": repair.id} if repair else {}

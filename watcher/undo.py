@@ -6,11 +6,14 @@ from collections.abc import Iterator
 
 from runstow.store import disk, locks, objects
 from runstow.store.errors import ConflictError, ExpiredError, NotFoundError
-from runstow.store.root import Root
+from runstow.store.root import Root, path_key
 from runstow.store.text import shell_word
-from runstow.watcher import liveness, repairs, steps
+from runstow.watcher import liveness, repairs, steps, watches
 from runstow.watcher.findings import Action, Edit, Finding, Outcome, Recreate, SetAside, Write
+from runstow.watcher.recovery import Pass
 from runstow.watcher.repairs import Repair
+from runstow.watcher.settings import Mode
+from runstow.watcher.site import Site
 from runstow.watcher.steps import Step
 
 
@@ -38,6 +41,17 @@ def undo(root: Root, folder: str, repair_id: str | None = None) -> Iterator[Outc
     for repair in chosen:
         with locks.gate(repair.record["dir"]):
             yield from _undo_one(root, repair, pass_id, kept_in)
+    for path in {repair.record["dir"] for repair in chosen}:  # so that `status` knows
+        looking = Pass(
+            root,
+            watches.around(
+                root, path, (root.read_cache(f"runs/{path_key(path)}") or {}).get("name")
+            ),
+            Mode(repair=False, ingest=False),
+        )
+        for site in looking.sites(path, lambda _: False):
+            if isinstance(site, Site):
+                looking.tend(site)
 
 
 def _choose(

@@ -1,9 +1,10 @@
 """Which reader a file takes, and the one format check that all of runstow uses."""
 
 import os
+from typing import Any
 
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.formats import npy, npz, safetensors, torchzip
+from runstow.store.formats import leaves, npy, npz, safetensors, torchzip
 from runstow.store.formats.tensor import Contents
 from runstow.store.formats.zips import Zip
 from runstow.store.source import Source, open_file
@@ -20,6 +21,11 @@ def read(source: Source) -> Contents | None:
             return torchzip.read(archive)
         return npz.read(archive) if any(m.endswith(".npy") for m in archive.members) else None
     return safetensors.read(source) if start[4:] == b"\0\0\0\0{" else None
+
+
+def values_of(source: Source, contents: Contents) -> dict[str, Any]:
+    """All that a file holds beside its tensors, nested values too."""
+    return leaves.read(Zip(source)) if contents.format == "torch" else contents.fields
 
 
 def read_if_sound(source: Source) -> Contents | None:

@@ -18,25 +18,29 @@ _STORAGES = {
     "Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8",
     "Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128",
 }  # fmt: skip
-_NOT_PLAIN = object()
+NOT_PLAIN = object()
 
 
 def pickle_member(archive: Zip) -> str | None:
     return next((m for m in archive.members if m.partition("/")[2] == "data.pkl"), None)
 
 
-def read(archive: Zip) -> Contents:
+def parse(archive: Zip) -> tuple[Any, list[Any], str]:
+    """The pickle's value, the storages that it names, and the folder that has them."""
     member = pickle_member(archive)
     if member is None:
         raise FormatError("it is a zip without torch's data.pkl")
     source = archive.open(member)
     if source.size > pickles.MAX_BYTES:
         raise UnsupportedError(f"its pickle is over the limit of {pickles.MAX_BYTES >> 20} MiB")
-    value, storages = pickles.parse(source.read(0, source.size))
-    folder = member.removesuffix("data.pkl")
+    return *pickles.parse(source.read(0, source.size)), member.removesuffix("data.pkl")
+
+
+def read(archive: Zip) -> Contents:
+    value, storages, folder = parse(archive)
     # An exception while saving leaves a valid zip that lacks members.
     for storage in storages:
-        if described := _storage(storage):
+        if described := storage_of(storage):
             dtype, key, elements = described
             info = archive.members.get(f"{folder}data/{key}")
             if info is None or info.file_size < elements * ITEM_BYTES.get(dtype, 1):
@@ -51,15 +55,15 @@ def read(archive: Zip) -> Contents:
     fields, opaque = dict[str, Any](), list[str]()
     for key, item in value.items() if isinstance(value, dict) else ():
         if isinstance(key, str) and len(fields) + len(opaque) < 1000:
-            plain = _plain(item, [_MAX_PLAIN_VALUES // min(len(value), 100)], 0)
-            if plain is _NOT_PLAIN:
+            data = plain(item, [_MAX_PLAIN_VALUES // min(len(value), 100)], 0)
+            if data is NOT_PLAIN:
                 opaque.append(key)
             else:
-                fields[key] = plain
+                fields[key] = data
     return Contents("torch", list(tensors.values()), fields, tuple(opaque))
 
 
-def _storage(identity: Any) -> tuple[str, str, int] | None:
+def storage_of(identity: Any) -> tuple[str, str, int] | None:
     match identity:
         case ("storage", Name() as kind, str() as key, _, int() as elements):
             label = kind.rpartition(".")[2].removesuffix("Storage")
@@ -106,7 +110,7 @@ def _tensor_calls(value: Any) -> Iterator[tuple[str, Call]]:
 def _tensor(archive: Zip, folder: str, name: str, call: Call) -> Tensor | None:
     if len(call.args) < 4 or not isinstance(call.args[0], Call):
         return None
-    storage, (start, shape, strides) = _storage(call.args[0].args), call.args[1:4]
+    storage, (start, shape, strides) = storage_of(call.args[0].args), call.args[1:4]
     member = f"{folder}data/{storage[1]}" if storage else ""
     if not storage or member not in archive.members:
         return None
@@ -121,6 +125,11 @@ def _tensor(archive: Zip, folder: str, name: str, call: Call) -> Tensor | None:
     span = 1 + sum((length - 1) * stride for length, stride in pairs) if all(shape) else 0
     if span and (start + span) * item > archive.members[member].file_size:
         raise FormatError(f"its tensor {name!r} reaches past its storage")
+    if any(
+        isinstance(flags, dict) and (flags.get("conj") or flags.get("neg"))
+        for flags in call.args[6:]
+    ):
+        dtype += " view"  # its stored signs are not its values', so it is not read
     is_c_order = all(n <= 1 or s == math.prod(shape[i + 1 :]) for i, (n, s) in enumerate(pairs))
     compressed = member if archive.is_compressed(member) else None
     offset = (0 if compressed else archive.offset(member)) + (start * item if span else 0)
@@ -128,23 +137,23 @@ def _tensor(archive: Zip, folder: str, name: str, call: Call) -> Tensor | None:
     return Tensor(name, dtype, tuple(shape), item, offset, span * item, order, compressed)
 
 
-def _plain(value: Any, budget: list[int], depth: int) -> Any:
+def plain(value: Any, budget: list[int], depth: int) -> Any:
     """`value` as JSON-like data, if that is all it is, and it is small."""
     budget[0] -= 1 + (len(value) // 100 if isinstance(value, str) else 0)
     if budget[0] < 0 or depth > 16 or isinstance(value, Name):
-        return _NOT_PLAIN
+        return NOT_PLAIN
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Call) and value.name == "torch.torch_version.TorchVersion" and value.args:
-        return _plain(value.args[0], budget, depth + 1)
+        return plain(value.args[0], budget, depth + 1)
     if not isinstance(value, dict | list | tuple):
-        return _NOT_PLAIN
+        return NOT_PLAIN
     items = []
     for item in value.values() if isinstance(value, dict) else value:
-        items.append(_plain(item, budget, depth + 1))
-        if items[-1] is _NOT_PLAIN:
-            return _NOT_PLAIN
+        items.append(plain(item, budget, depth + 1))
+        if items[-1] is NOT_PLAIN:
+            return NOT_PLAIN
     if not isinstance(value, dict):
         return items
     is_keyed = all(isinstance(key, str | int) for key in value)
-    return dict(zip(value, items, strict=True)) if is_keyed else _NOT_PLAIN
+    return dict(zip(value, items, strict=True)) if is_keyed else NOT_PLAIN

@@ -20,6 +20,7 @@ from runstow.store.batch import Batch
 from runstow.store.errors import DamageError, NotFoundError, describe
 from runstow.store.formats import detect
 from runstow.store.packs import pieces, planes, recipes
+from runstow.store.packs.chains import Chains
 from runstow.store.packs.pieces import BLOCK_BYTES, Index
 from runstow.store.packs.reader import PackedSource
 from runstow.store.packs.recipes import Recipe, Segment
@@ -125,35 +126,6 @@ class _Task(NamedTuple):
     base_cut: _Cut | None = None
 
 
-class _Chains:
-    """Which piece is a difference from which, to keep chains short and free of circles."""
-
-    def __init__(self, root: Root) -> None:
-        self.bases: dict[str, str | None] = {}
-        self._dependents: dict[str, list[str]] = defaultdict(list)
-        for digest in objects.each(root, "pieces"):
-            with suppress(OSError, DamageError):
-                self.link(digest, pieces.base_of(root, digest))
-
-    def link(self, piece: str, base: str | None) -> None:
-        self.bases[piece] = base
-        self._dependents[base or ""].append(piece)
-
-    def allows(self, piece: str, base: str) -> bool:
-        below, level = 0, [piece]
-        while (
-            level := [d for p in level for d in self._dependents.get(p, ())]
-        ) and below <= pieces.MAX_BASES:
-            below += 1
-        link: str | None = base
-        for _ in range(pieces.MAX_BASES - below):
-            if link is None or link == piece or link not in self.bases:
-                return False
-            if (link := self.bases[link]) is None:
-                return True
-        return False
-
-
 def _write_pieces(
     batch: Batch, source: Source, newer: Source | None, tasks: list[_Task]
 ) -> Iterator[tuple[_Task, str, int]]:
@@ -208,8 +180,8 @@ class Packer:
         self.result = Packed()
 
     @functools.cached_property
-    def _chains(self) -> _Chains:
-        return _Chains(self._root)
+    def _chains(self) -> Chains:
+        return Chains(self._root)
 
     def run(self, prefix: str = "") -> Packed:
         root = self._root
@@ -271,17 +243,11 @@ class Packer:
             if piece in tasks or (is_stored and (file.is_new or chains.bases[piece])):
                 continue
             base_cut, base = neighbours.get((cut.name or "", cut.width, cut.size)) or (None, "")
-            is_base = base in tasks or any(task.base == piece for task in tasks.values())
-            if (
-                newer
-                and base_cut
-                and not is_base
-                and chains.allows(piece, base)
-                and self._fits(base, cut)
-            ):
+            if newer and base_cut and chains.allows(piece, base) and self._fits(base, cut):
                 alone = _sample_ratio(cut, file.source)
                 if _sample_ratio(cut, file.source, (base_cut, newer.source)) < 0.99 * alone:
                     tasks[piece] = _Task(piece, cut, base, base_cut)
+                    chains.link(piece, base)  # at once, so that the file's next link sees it
             if not is_stored:
                 tasks.setdefault(piece, _Task(piece, cut))
         return list(tasks.values())
@@ -292,21 +258,32 @@ class Packer:
             return pieces.read_index(source, base).width == cut.width
 
     def _pack(self, file: _File, newer: _File | None) -> None:
-        root, size = self._root, file.source.size
+        size = file.source.size
         is_opaque = file.is_new and len(cuts := _cuts(file.source)) == 1 and cuts[0].name is None
         if size < _LEAST_FILE_BYTES or (
             is_opaque and _sample_ratio(cuts[0], file.source) > _PAYS_BELOW
         ):
             self._unpaying |= {file.digest} if size >= _LEAST_FILE_BYTES else set()
             return
+        sound = {piece for _, piece in file.cuts if piece in self._chains.bases}
         tasks = self._tasks(file, newer)
+        try:
+            self._write(file, newer, tasks, sound, is_opaque)
+        finally:
+            for task in tasks:  # not every planned link was made
+                self._chains.reread(task.piece)
+
+    def _write(
+        self, file: _File, newer: _File | None, tasks: list[_Task], sound: set[str], is_opaque: bool
+    ) -> None:
+        root, size = self._root, file.source.size
         with Batch(root, lambda n: disk.require_space(root.path, n, self._margin)) as batch:
             staged, growth, linked = {}, 0, []
             for task, temp, stored in _write_pieces(
                 batch, file.source, newer.source if newer else None, tasks
             ):
                 old = disk.lstat(root.object_path("pieces", task.piece))
-                if old and task.piece in self._chains.bases and stored >= old.st_size:
+                if old and task.piece in sound and stored >= old.st_size:
                     continue
                 staged[task.piece], growth = temp, growth + stored - (old.st_size if old else 0)
                 batch.stage("pieces", task.piece, temp)
@@ -330,8 +307,6 @@ class Packer:
                 if piece not in staged:
                     batch.count_on("pieces", piece)
             batch.commit()
-        for task in linked:
-            self._chains.link(task.piece, task.base)
         self._done.add(file.digest)
         self.result.bytes_after += growth
 

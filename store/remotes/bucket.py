@@ -75,6 +75,7 @@ class Bucket:
             yield
         except (exceptions.BaseError, FileNotFoundError, PermissionError) as error:
             text = redacted(" ".join(str(error).partition("\n\nDebug source")[0].split()))
+            text = re.sub(r"<\?xml.*<Code>(\w+)</Code>.*|<.*<Code>(\w+)</Code>.*", r"\1\2", text)
             kind = (
                 NotFoundError
                 if isinstance(error, FileNotFoundError | exceptions.NotFoundError)
@@ -172,6 +173,12 @@ class Bucket:
 
     def has(self, area: str, digest: str) -> bool:
         return digest in self._forms(area, digest[:2])
+
+    def doubt(self, digest: str, size: int) -> None:
+        """A blob of the wrong size counts as absent, so that a push replaces it."""
+        forms = self._forms("blobs", digest[:2])
+        if forms.get(digest, {}).get(None, size) != size:
+            del forms[digest]
 
     def _shortest_base(self, digest: str) -> str | None:
         """Nodes may have given one piece different bases. The shortest chain has no circle."""

@@ -76,6 +76,7 @@ class Copier:
 
     def _copy_files(self, files: list[Node]) -> None:
         def form(node: Node) -> str | None:
+            self._target.doubt(node.hash, node.size)
             if self._target.has("blobs", node.hash) or self._target.has("packs", node.hash):
                 return None
             return "packs" if self._source.has("packs", node.hash) else "blobs"

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Protocol
 from urllib.parse import unquote, urlsplit
 
-from runstow.store import disk, objects, records, refs, trees
+from runstow.store import disk, names, objects, records, refs, trees
 from runstow.store.batch import Batch
 from runstow.store.errors import ConflictError, DamageError, InputError, NotFoundError
 from runstow.store.packs import pieces, recipes
@@ -40,6 +40,8 @@ class End(Protocol):
 
     def has(self, area: str, digest: str) -> bool: ...
 
+    def doubt(self, digest: str, size: int) -> None: ...
+
     def open(self, area: str, digest: str) -> closing[Source]: ...
 
     def receiving(self) -> AbstractContextManager[Receiver]: ...
@@ -62,6 +64,7 @@ def last_record(path: str | None) -> records.Record | None:
 def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
     """The records that follow `last`, oldest first."""
     found, voided = list[records.Record](), set()
+    has_lost = False
     for item in refs.read_log(path):
         if isinstance(item, records.BadLine):
             if item.sum not in voided:
@@ -69,14 +72,15 @@ def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
                     f"a log has a damaged line at byte {item.offset:,};"
                     " run `runstow verify --repair` where it is"
                 )
+            has_lost = True  # it may be the very record that the other end has last
         elif last and item["time"] <= last["time"]:
-            if item.get("id") == last.get("id"):
+            if item.get("id") == last.get("id") or has_lost:
                 return found[::-1]
             break
         else:
             voided |= {item["line"]} if item["op"] == "void" else set()
             found.append(item)
-    if last:
+    if last and not has_lost:
         raise ConflictError(
             f"two stores with the id {last.get('store')} wrote different histories"
             f" of {last['ref']}:"
@@ -85,7 +89,7 @@ def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
     return found[::-1]
 
 
-def open_end(url: str, create: bool) -> End:
+def open_end(url: str, create: bool, local: Root | None = None) -> End:
     """A path or a file:// URL is another store; all else is object storage."""
     if re.match("[A-Za-z][A-Za-z0-9+]*://", url) and not url.startswith("file://"):
         try:
@@ -96,6 +100,10 @@ def open_end(url: str, create: bool) -> End:
             ) from None
         return Bucket(url)
     root = Root(local_path(url))
+    if local and names.is_within(os.path.dirname(root.path), local.path):
+        raise InputError(f"{url} is inside the store")
+    if create and not root.exists() and not url.startswith(("/", ".", "~", "file://")):
+        raise InputError(f"{url} is no URL and no store; to make a store there, write ./{url}")
     return StoreEnd(root.create(shared=_is_group_folder(root.path)) if create else root.open())
 
 
@@ -158,6 +166,9 @@ class StoreEnd:
 
     def has(self, area: str, digest: str) -> bool:
         return self.root.has(area, digest)
+
+    def doubt(self, digest: str, size: int) -> None:
+        """A store's own `verify --repair` takes such a blob out, after which it is sent again."""
 
     def open(self, area: str, digest: str) -> closing[Source]:
         try:

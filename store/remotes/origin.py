@@ -2,8 +2,8 @@
 
 import json
 import os
+import re
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 from runstow.store import disk, objects
 from runstow.store.errors import DamageError, InputError, NotFoundError
@@ -18,14 +18,9 @@ _FILE = "remote.json"
 
 
 def require_no_secret(url: str) -> None:
-    try:
-        is_unsafe = (
-            "://" in url
-            and not url.startswith("file://")
-            and ("?" in url or urlsplit(url).password)
-        )
-    except ValueError:
-        raise InputError("the remote's URL is malformed") from None
+    is_unsafe = (
+        "://" in url and not url.startswith("file://") and re.search(r"\?|://[^/]*:.*@", url)
+    )
     if is_unsafe:
         raise InputError("a remote's URL takes no credentials: set AWS_ACCESS_KEY_ID and its like")
 
@@ -44,7 +39,8 @@ def configured(root: Root) -> str | None:
 
 def configure(root: Root, url: str | None) -> None:
     if url is None:
-        disk.remove(root.open().at(_FILE))
+        for name in (_FILE, "cache/push"):
+            disk.remove(root.open().at(name))
         return
     require_no_secret(url)
     with disk.replacing(root.create().at(_FILE), root.log_mode) as sink:
@@ -93,9 +89,12 @@ class Origin:
         if why := copier.failed.get(digest):
             raise (DamageError if "damaged" in why else NotFoundError)(why)
 
-    def fetch_piece(self, digest: str) -> None:
-        self._copier().copy_piece(digest)
-
     def fetch_plain(self, digest: str) -> None:
-        """The plain blob, where the remote has one, though a damaged pack is here."""
-        self._copier().copy_one("blobs", digest)
+        """By way of an empty store: a pack from the remote must not lean on damaged pieces here."""
+        from runstow.store.batch import Batch
+
+        with Batch(self._root) as batch:
+            spare = Root(batch.temp()).create()
+            Origin(spare, self._url).fetch(digest, members=True)
+            batch.add_stream(objects.read_blob(spare, digest))
+            batch.commit()

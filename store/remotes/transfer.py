@@ -1,6 +1,7 @@
 """push and pull: content first, then the records that name it."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from runstow.store.remotes.ends import End, StoreEnd, Versions
 from runstow.store.root import Root
 
 _REFS_AT_ONCE = 256
+_WAY_OUT = "where it was made, heal that entry or expire it with `runstow gc --keep-last`"
 
 
 class _News(NamedTuple):
@@ -47,7 +49,10 @@ def pull(
             pass
     transfer = _Transfer(local, remote, local, prefix, thorough=not refs_only, refs_only=refs_only)
     result = transfer.run(theirs, local.versions(prefix))
-    for ref in (Ref.recorded(root, name) for name in sorted(transfer.moved)):
+    if not theirs and not exact:
+        warnings.warn(f"{remote.name} has no ref that starts with {prefix!r}", stacklevel=3)
+    known = (ref.name for key, ref in local.refs.items() if key in theirs)
+    for ref in (Ref.recorded(root, name) for name in sorted({*transfer.moved, *known})):
         try:
             ref.head()
         except (ConflictError, DamageError) as error:
@@ -133,7 +138,10 @@ class _Transfer:
                 for m in moves
                 if m.hash in copier.failed and not self._is_excused(m, by_name[name])
             ]
-            self._result.problems += [f"{name}: {copier.failed[m.hash or '']}" for m in failed[:1]]
+            self._result.problems += [
+                f"{name} is held back: {copier.failed[m.hash or '']}; {_WAY_OUT}"
+                for m in failed[:1]
+            ]
             for news in by_name[name]:
                 if not set(failed) & set(news.moves):
                     arrived = {

@@ -165,9 +165,10 @@ def read_scratch(path: str, names: Iterable[str]) -> Scratch:
         if not match["temp"]:
             chunks.append(Chunk(f"{path}/{name}", index, _chunk_header(f"{path}/{name}")))
     if FIELDS in names:
-        with suppress(ValueError, RecursionError):
+        with suppress(ValueError, TypeError, RecursionError):
             listed = json.loads(read_small(f"{path}/{FIELDS}"))
-            scratch.has_all_fields |= listed == sorted(scratch.chunks)
+            scratch.chunks |= {name: [] for name in map(str, listed) if name not in scratch.chunks}
+            scratch.has_all_fields = True
     for name, chunks in scratch.chunks.items():
         chunks.sort(key=lambda chunk: chunk.number)
         if len({chunk.number for chunk in chunks}) < len(chunks):

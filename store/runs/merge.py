@@ -96,6 +96,16 @@ def load_pickled(chunk: Chunk) -> np.ndarray:
     return array
 
 
+def find_torn_pickles(scratch: Scratch) -> None:
+    """Only loading it shows whether an object chunk is whole."""
+    for name in scratch.pickled:
+        for index, chunk in enumerate(chunks := scratch.chunks[name]):
+            try:
+                load_pickled(chunk)
+            except FormatError:
+                chunks[index] = chunk._replace(header=None)
+
+
 def _unpickled(chunks: list[Chunk], rows: int) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, np.concatenate([load_pickled(chunk) for chunk in chunks])[:rows])
@@ -109,6 +119,7 @@ class Overlap(NamedTuple):
     fields: set[str]
     contained: set[str]  # the paths of chunks whose rows are all in the .npz
     agrees: bool  # no leading chunk and no metadata row says otherwise, as far as the .npz goes
+    halved: set[str]  # the chunks that it holds as float16 only
 
 
 def overlap(path: str, scratch: Scratch) -> Overlap:
@@ -145,7 +156,13 @@ def overlap(path: str, scratch: Scratch) -> Overlap:
                     at = at if found < 0 else found + chunk.rows * _DIGEST_BYTES
                 if found >= 0:
                     contained.add(chunk.path)
-    return Overlap(rows, set(headers), contained, agrees)
+    narrow = (
+        scratch.chunks.get(name, ()) for name, header in headers.items() if header.dtype == _HALF
+    )
+    halved = {
+        c.path for chunks in narrow for c in chunks if c.header and census.is_float32(c.header)
+    }
+    return Overlap(rows, set(headers), contained, agrees, halved)
 
 
 def _canonical(row: bytes) -> str:

@@ -31,9 +31,17 @@ def diff(root: Root, old: Node, new: Node) -> list[Change]:
         whole = {"what": "file", "name": new.name, "old_size": old.size, "new_size": new.size}
         if before is None or after is None:
             return [whole | {"change": "changed"}]
-        changes = [*_tensors(one, before, other, after), *_fields(before, after)]
-    if all(change["change"] == "same" for change in changes):
-        # Pickled objects, such as a random state, are not compared.
+        changes = list(_tensors(one, before, other, after))
+        held = [meta.to_json(detect.values_of(*side)) for side in ((one, before), (other, after))]
+    changes += _fields(*held)
+    # A safetensors header's metadata is part of the container; a pickle's values are not.
+    pickled: list[Change] = [
+        found if side.format == "torch" else {}
+        for found, side in zip(held, (before, after), strict=True)
+    ]
+    if pickled[0] == pickled[1] and all(
+        c["change"] == "same" for c in changes if c["what"] == "tensor"
+    ):
         changes.append(whole | {"change": "container", "formats": [before.format, after.format]})
     return changes
 
@@ -55,7 +63,12 @@ def _paths(root: Root, old: Node | None, new: Node | None, path: str) -> Iterato
     )
     if path and (was or now) and not (old and new and old.type == new.type == "tree"):
         change = "added" if not was else "removed" if not now else "changed"
-        sizes = {"old_size": was and was.size, "new_size": now and now.size}
+        sizes: Change = {"old_size": was and was.size, "new_size": now and now.size}
+        sizes |= {
+            f"{n}_type": f"link to {s.target}" if s.target else s.type
+            for n, s in (("old", was), ("new", now))
+            if s
+        }
         yield {"what": "path", "name": path, "change": change} | sizes
     for name in sorted(before.keys() | after.keys()):
         yield from _paths(
@@ -100,7 +113,7 @@ def _measure(one: Source, was: Tensor, other: Source, now: Tensor) -> tuple[floa
     )
     is_numeric = True
     with np.errstate(all="ignore"):
-        for box in values.boxes(was.shape, max(was.item_bytes, now.item_bytes)):
+        for box in values.boxes(was, now.item_bytes):
             old_bits, new_bits = (reader.bits(box).reshape(-1) for reader in readers)
             old, new = values.as_numpy(old_bits, was.dtype), values.as_numpy(new_bits, now.dtype)
             is_numeric = old.dtype.kind in "biufc" and new.dtype.kind in "biufc"
@@ -127,14 +140,8 @@ def _squares(numbers: np.ndarray) -> float:
     return float(np.einsum("i,i", parts, parts))  # not dot, whose threads would compete with ours
 
 
-def _fields(before: Contents, after: Contents) -> Iterator[Change]:
-    old, new = meta.to_json(before.fields), meta.to_json(after.fields)
-    # A safetensors header's metadata says nothing of a torch zip's, and is part of the container.
-    for name in (
-        old | new
-        if before.format == after.format or "torch" in (before.format, after.format)
-        else ()
-    ):
+def _fields(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
+    for name in old | new:
         if name not in old or name not in new or old[name] != new[name]:
             change = "added" if name not in old else "removed" if name not in new else "changed"
             yield {

@@ -31,7 +31,7 @@ def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
     if node.kind == "file":
         with objects.open_blob(root, node.hash) as source:
             return shown | _file(source, check)
-    shown["entries"], shown["problems"] = [], []
+    shown |= {"entries": [], "problems": [], "checked": 0}
     for path, member in objects.walk(root, node.hash):
         if member.type != "tree" or not member.size:
             facts = (
@@ -42,7 +42,9 @@ def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
             shown["entries"].append({"path": path, "type": member.type} | facts)
         if check and member.kind == "file":
             with objects.open_blob(root, member.hash) as source:
-                shown["problems"] += [f"{path}: {text}" for text in _file(source, True)["problems"]]
+                inner = _file(source, True)
+            shown["problems"] += [f"{path}: {text}" for text in inner["problems"]]
+            shown["checked"] += inner.get("checked", 0)
     return shown
 
 
@@ -64,18 +66,22 @@ def _file(source: Source, check: bool) -> dict[str, Any]:
             )
         elif flaws.get("all_zero"):
             problems.append(f"{tensor.name} is all zeros")
-    shown = {"format": contents.format, "tensors": tensors, "fields": meta.to_json(contents.fields)}
+    shown = {
+        "format": contents.format,
+        "tensors": tensors,
+        "fields": meta.to_json(detect.values_of(source, contents)),
+    }
     fields = [t for t in contents.tensors if t.name != "_metadata" and t.shape]
     if contents.format == "npz" and fields and any(t.name == "_metadata" for t in contents.tensors):
         shown["rows"] = min(tensor.shape[0] for tensor in fields)
-    return shown | {"problems": problems}
+    return shown | {"problems": problems, "checked": sum("nan" in facts for facts in tensors)}
 
 
 def _flaws(source: Source, tensor: Tensor) -> dict[str, Any]:
     if not values.is_readable(tensor):
         return {}
     reader, nan, infinite, is_zero = values.Reader(source, tensor), 0, 0, bool(tensor.elements)
-    for box in values.boxes(tensor.shape, tensor.item_bytes):
+    for box in values.boxes(tensor):
         numbers = values.as_numpy(reader.bits(box), tensor.dtype)
         if numbers.dtype.kind not in "biufc":
             return {}

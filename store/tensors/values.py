@@ -84,8 +84,18 @@ class Reader:
         return np.require(np.ndarray(shape, self._bits, flat, 0, strides), requirements="C")
 
 
-def boxes(shape: tuple[int, ...], item_bytes: int) -> Iterator[Box]:
-    """Cover a shape in C order, a bounded part at a time."""
+def boxes(tensor: Tensor, item_bytes: int = 0) -> Iterator[Box]:
+    """Cover a tensor in the order of its bytes, a bounded part at a time."""
+    axes = sorted(
+        range(len(tensor.shape)), key=lambda axis: -tensor.strides[axis] if tensor.strides else 0
+    )
+    for box in _boxes(
+        tuple(tensor.shape[axis] for axis in axes), max(item_bytes, tensor.item_bytes)
+    ):
+        yield tuple(box[axes.index(axis)] for axis in range(len(axes)))
+
+
+def _boxes(shape: tuple[int, ...], item_bytes: int) -> Iterator[Box]:
     if not all(shape):
         return
     room, steps = max(1, _BOX_BYTES // max(4, item_bytes)), []

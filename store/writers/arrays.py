@@ -13,6 +13,9 @@ from runstow.store.runs.jsonl import MAX_LINE_BYTES
 from runstow.store.tensors import values
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+# The library's own order, so that equal tensors give its very bytes. It also aligns them.
+_ORDER = "U64 I64 F64 C64 F32 U32 I32 BF16 F16 U16 I16 F8_E8M0 F8_E4M3 F8_E5M2 I8 U8 BOOL"
+_RANKS = {DTYPES[code]: rank for rank, code in enumerate(_ORDER.split())}
 
 
 class Array(NamedTuple):
@@ -74,8 +77,7 @@ def raw(array: np.ndarray) -> memoryview:
 
 
 def safetensors_blocks(arrays: Mapping[str, Array]) -> Iterator[bytes | memoryview]:
-    """Equal arrays give equal bytes. Wide elements come first, so that each tensor is aligned."""
-    ordered = sorted(arrays.items(), key=lambda item: (-item[1].data.itemsize, item[0]))
+    ordered = sorted(arrays.items(), key=lambda item: (_RANKS.get(item[1].dtype, 0), item[0]))
     header, at = {}, 0
     for name, array in ordered:
         if array.dtype not in _CODES or name == "__metadata__":
@@ -86,7 +88,7 @@ def safetensors_blocks(arrays: Mapping[str, Array]) -> Iterator[bytes | memoryvi
             "shape": array.data.shape,
             "data_offsets": span,
         }
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     yield from (raw(array.data) for _, array in ordered if array.data.size)

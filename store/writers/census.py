@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -76,7 +77,7 @@ class CensusWriter:
     def append(self, rows: Sequence[Any], fields: Mapping[str, Any]) -> None:
         """Add a batch: a JSON value for each row, and for each field an array with as many rows."""
         self._home.require_open()
-        lines = [arrays.json_line(row) for row in rows]
+        lines = [_strict_line(row) for row in rows]
         batch = {
             name: np.array(arrays.on_host(name, value).numpy()) for name, value in fields.items()
         }
@@ -172,19 +173,38 @@ class CensusWriter:
             raise InputError(
                 f"{scratch.path} holds pickles; `runstow finalize --allow-pickle` merges them"
             )
-        if os.path.exists(self._output) and not detect.damage(self._output):
-            merged = merge.overlap(self._output, scratch)
-            whole = {c.path for chunks in scratch.chunks.values() for c in chunks if c.header}
-            if whole <= merged.contained or (
-                merged.agrees and scratch.durable_rows() <= merged.rows
-            ):
-                self._durable = merged.rows
+        damage = detect.damage(self._output) if os.path.exists(self._output) else "absent"
+        if not found and damage not in (None, "absent"):
+            raise ConflictError(
+                f"{self._output} is damaged ({damage}); to start over, move it away"
+            )
+        try:
+            if not damage and self._is_merged(scratch):
                 return self._remove_scratch() if found else None
-        if found:
-            self._cut_to(scratch, scratch.durable_rows())
+            if found:
+                self._cut_to(scratch, scratch.durable_rows())
+        except census.AmbiguousError as error:
+            raise ConflictError(f"{self._scratch}: {error}; to start over, move it away") from None
+
+    def _is_merged(self, scratch: Scratch) -> bool:
+        """Whether the .npz has all that the scratch has. If it has other rows and more, raise."""
+        merged = merge.overlap(self._output, scratch)
+        whole = {
+            chunk.path for chunks in scratch.chunks.values() for chunk in chunks if chunk.header
+        }
+        if whole <= merged.contained or (merged.agrees and scratch.durable_rows() <= merged.rows):
+            self._durable = merged.rows
+            return True
+        if scratch.durable_rows() < merged.rows:
+            raise census.AmbiguousError(f"{self._output} has more rows, of another run")
+        return False
 
     def _cut_to(self, scratch: Scratch, rows: int) -> None:
         """Leave just the durable rows. The journal goes first, as a row needs its line."""
+        if any(len(chunks) > len(scratch.leading(n)) + 1 for n, chunks in scratch.chunks.items()):
+            warnings.warn(
+                f"a chunk in {self._scratch} is lost: going on from row {rows}", stacklevel=4
+            )
         with self._home.replacing(f"{self._scratch}/{JOURNAL}") as sink:
             lines = itertools.islice(scratch.metadata(), rows)
             sink.write_each(b" ".join(line.splitlines()) + b"\n" for line in lines)
@@ -243,6 +263,11 @@ class CensusWriter:
         disk.rename_new(temp, self._scratch)
         disk.sync_path(self._home.folder)
         self._next_chunk = dict.fromkeys(kinds, 1)
+
+
+def _strict_line(row: Any) -> bytes:
+    """The layout's readers refuse NaN and infinities, which its extractor writes as null."""
+    return arrays.json_line(json.loads(arrays.json_line(row), parse_constant=lambda _: None))
 
 
 def _require_same(known: Mapping[str, Any], given: Mapping[str, Any]) -> None:

@@ -1,42 +1,34 @@
 """Training checkpoints with a pointer, an inventory, random state and committed CSV logs."""
 
+import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from runstow.store import disk, meta, names
 from runstow.store.api import PathLike, Store
-from runstow.store.errors import FormatError, InputError, RunstowError
-from runstow.store.formats import detect
+from runstow.store.errors import InputError
 from runstow.store.runs import pointers
-from runstow.store.runs.checkpoints import Checkpoints
 from runstow.store.runs.pointers import FOLDER, INVENTORY, POINTER, SCHEMA
-from runstow.store.source import open_file
-from runstow.store.writers import randomness, tables
+from runstow.store.text import shell_word
+from runstow.store.writers import randomness, resuming, tables
+from runstow.store.writers.resuming import ResumeError
 from runstow.store.writers.tenancy import Tenancy
 
-_VERSION = 3
 # Existing loaders of this layout refuse a checkpoint that lacks one of these, even if it is None.
 _ALWAYS_THERE = """model_state_dict optimizer_state_dict base_optimizer_state_dict
     scheduler_state_dict gradient_scaler_state_dict training_reader_position seed wwpgd_state
     device_type precision_policy gradient_accumulation_position resolved_config
     optimizer_fingerprint data_hash tokenizer_hash scientific_schema_version"""
-_CODE_VERSIONS = ("git_dirty", "_commit", "_version")
-
-
-class ResumeError(RunstowError):
-    """There are checkpoints, but none that this job may resume from."""
 
 
 class Checkpointer:
     """`logs` names the run's CSVs. `required` names the keys that each saved state must have.
 
     `compatibility` maps names to fingerprints, such as {"data_hash": ...}, which a resume must
-    match. With `allow_code_change`, git_dirty and names ending in _commit or _version may differ.
+    match. With `allow_code_change`, those of the code may differ.
     """
 
     def __init__(
@@ -55,8 +47,8 @@ class Checkpointer:
         for name in self._logs:
             if problem := names.part_problem(name):
                 raise InputError(f"{name!r} can't name a log: {problem}")
-        self._compatibility = meta.to_json(dict(compatibility or {}))
-        self._allow_code_change, self._required = allow_code_change, set(required)
+        self._demands = resuming.demands(compatibility, allow_code_change, required)
+        self._compatibility = self._demands.compatibility
         self._home = Tenancy(folder, FOLDER, ref, store, made_from)
         self._folder = f"{self._home.folder}/{FOLDER}"
         self._step: int | None = None
@@ -71,118 +63,64 @@ class Checkpointer:
     def close(self) -> None:
         self._home.release()
 
-    @staticmethod
-    def fingerprint(value: Any) -> str:
-        """The SHA-256 of a JSON-like value, whatever the order of its keys."""
-        return pointers.fingerprint(value)
-
-    def _choose(self) -> tuple[Checkpoints, str | None]:
-        memory: dict[tuple[str, str], Any] = {}
-
-        def once(label: str, paths: list[str], work: Callable[[], Any]) -> Any:
-            if (label, paths[0]) not in memory:
-                memory[label, paths[0]] = work()
-            return memory[label, paths[0]]
-
-        listed = disk.list_names(self._folder)
-        run = Checkpoints(self._home.folder, listed, once)
-        if not run.steps and not {POINTER, INVENTORY} & set(listed):
-            return run, None
-        if not (target := run.choose(self._inventory())):
-            raise ResumeError(
-                f"{self._folder} has no usable checkpoint ({run.why_none()});"
-                " to start over, move it away"
-            )
-        return run, target
-
-    def _inventory(self) -> dict[str, dict[str, str]]:
-        try:
-            return pointers.read_inventory(self._folder)
-        except FormatError as error:
-            raise ResumeError(f"{self._folder}/{INVENTORY} is damaged: {error}") from None
-
-    def check(self) -> dict[str, Any] | None:
-        """The plain fields of what `load` would load, or its error. No weights are loaded."""
-        run, target = self._choose()
-        return self._fields(run.at(target)) if target else None
-
-    def _fields(self, path: str) -> dict[str, Any]:
-        with open_file(path) as source:
-            contents = detect.read(source)
-        fields = contents.fields if contents else {}
-        if fields.get(SCHEMA) != _VERSION:
-            raise ResumeError(f"{path} has {SCHEMA} {fields.get(SCHEMA)}, not {_VERSION}")
-        present = {key for key, value in fields.items() if value is not None} | set(
-            contents.opaque if contents else ()
-        )
-        if absent := sorted(self._required - present):
-            raise ResumeError(f"{path} lacks {', '.join(absent)}")
-        saved = meta.to_json(fields.get("compatibility") or {})
-        differing = {
-            name: value
-            for name, value in self._compatibility.items()
-            if value not in (None, saved.get(name))
-        }
-        code = {
-            name for name in differing if name.endswith(_CODE_VERSIONS) and "schema" not in name
-        }
-        if differing.keys() - (code if self._allow_code_change else set()):
-            details = "; ".join(
-                f"{name} was {saved.get(name)!r}, and is {value!r}"
-                for name, value in differing.items()
-            )
-            switch = " (allow_code_change=True accepts that)" if code == differing.keys() else ""
-            raise ResumeError(f"{path} is of another job: {details}{switch}")
-        return fields | {"path": path}
-
     def load(self) -> dict[str, Any] | None:
         """The newest usable state, on the CPU; None only in a run that has never saved one.
 
         It cuts the logs back to that step and restores random state, so build the model first.
         """
-        import torch
-
         self._home.require_open()
-        run, target = self._choose()
+        run, target = resuming.choose(self._home.folder)
         if target is None:
-            self._begin({}, is_new=True)
+            self._begin(None)
             return None
-        self._fields(path := run.at(target))
-        with _allowing_numpy():
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
-                raise ResumeError(
-                    f"{path} holds objects that weights_only=True refuses: {', '.join(unsafe)}"
-                )
-            state: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=True)
-        for name in run.newest_first[: run.newest_first.index(target)]:
-            if run.pointer and name == run.pointer["checkpoint"]:
-                warnings.warn(
-                    f"resuming from {target}, not {name}: {run.problem(name)}", stacklevel=2
-                )
+        fields = resuming.fields_of(path := run.at(target), self._demands)
+        try:
+            state = resuming.load(path)
+        except InputError as error:
+            raise ResumeError(f"{path} can't be loaded: {error}") from None
+        named = run.pointer["checkpoint"] if run.pointer else target
+        if is_behind := (pointers.step_of(named) or 0) > run.steps[target]:
+            why = run.problem(named) if named in run.steps else "it is missing"
+            warnings.warn(f"resuming from {target}, not {named}: {why}", stacklevel=2)
         disk.sync_path(self._folder)
-        self._point(run.updates(target, self._inventory()))
-        self._begin(state["artifact_commits"], is_new=False)
+        self._begin(state["artifact_commits"], keep_copies=is_behind)
+        self._point(run.updates(target, resuming.inventory(run)))
         self._step = run.steps[target]
-        self._home.publish(path, {"step": self._step})  # in case the last job died before it could
-        if lost := randomness.restore(state):
-            warnings.warn(
-                f"the random state of {', '.join(lost)} is not restored: no such device",
-                stacklevel=2,
-            )
+        self._compatibility = meta.to_json(fields.get("compatibility", {})) | self._compatibility
+        self._publish(path)  # in case the last job died before it could
+        randomness.restore_random_state(state)
         return state
 
-    def _begin(self, commits: Mapping[str, Any], is_new: bool) -> None:
+    def _begin(self, commits: Mapping[str, Any] | None, keep_copies: bool = False) -> None:
+        """Cut the logs to `commits`, or with None, start them. Rows that a resume is sure to write
+        again just go; any others are stored first."""
+        if commits is None and (last := self._home.last_published(self._folder)):
+            raise ResumeError(
+                f"{self._folder} is empty, but {last.name} was published from it; fetch that with"
+                f" `runstow get`, or to start over, run `runstow rm {shell_word(last.ref)}`"
+            )
         for name in disk.list_names(self._folder):
             if name.startswith(disk.TEMP_PREFIX):
                 disk.remove(f"{self._folder}/{name}")
-        self._logs = list(dict.fromkeys([*self._logs, *commits]))
+        self._logs = list(dict.fromkeys([*self._logs, *(commits or ())]))
         for name in self._logs:
             path = f"{self._home.folder}/{name}"
-            size = status.st_size if (status := disk.lstat(path)) else 0
-            if is_new and size:
-                warnings.warn(f"no checkpoint was saved yet, so {path} starts over", stacklevel=3)
-            tables.cut(path, 0 if is_new else commits.get(name, {}).get("size_bytes", size))
+            size = os.path.getsize(path) if os.path.exists(path) else 0
+            keep = 0 if commits is None else commits.get(name, {}).get("size_bytes", size)
+            if size > keep and (keep_copies or commits is None):
+                copy = self._home.store.put(path, message="cut back by a checkpointer")
+                why = "no checkpoint was saved yet" if commits is None else "the run goes back"
+                warnings.warn(
+                    f"{why}, so {path} is cut; `runstow cat {copy[:12]}` has it all", stacklevel=3
+                )
+            tables.cut(path, keep)
         self._is_ready = True
+
+    def _publish(self, path: str) -> None:
+        """The logs first: a checkpoint can't be resumed from without them."""
+        for name in self._logs:
+            self._home.publish(f"{self._home.folder}/{name}", {"step": self._step}, below=name)
+        self._home.publish(path, {"step": self._step})
 
     def _require_ready(self) -> None:
         self._home.require_open()
@@ -191,7 +129,7 @@ class Checkpointer:
                 raise ResumeError(
                     f"{self._folder} has checkpoints: call load() first, or move it away"
                 )
-            self._begin({}, is_new=True)
+            self._begin(None)
 
     def log(
         self, rows: Mapping[str, Any] | Sequence[Mapping[str, Any]], name: str | None = None
@@ -212,30 +150,28 @@ class Checkpointer:
         self._require_ready()
         if (step := int(step)) < (self._step or 0):
             raise InputError(f"step {step} is before step {self._step or 0}, where this run is")
-        if absent := sorted(key for key in self._required if state.get(key) is None):
+        if absent := sorted(key for key in self._demands.required if state.get(key) is None):
             raise InputError(f"the state lacks {', '.join(absent)}")
+        if any(state.get(key, step) != step for key in ("step", "current_step")):
+            raise InputError(f"the state's own step is not {step}; keep it under another key")
+        self._compatibility = self._compatibility | meta.to_json(state.get("compatibility") or {})
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         given = {"next_step": step + 1, "tokens_processed": 0, **self._compatibility, **state}
-        whole = dict.fromkeys(_ALWAYS_THERE.split()) | given | randomness.capture()
+        whole = dict.fromkeys(_ALWAYS_THERE.split()) | given | randomness.capture_random_state()
         whole |= {key: int(given[key]) for key in ("next_step", "tokens_processed")}
         whole |= {
             "step": step,
             "current_step": step,
             "created_at": now,
             "saved_at": now,
-            SCHEMA: _VERSION,
+            SCHEMA: resuming.VERSION,
         }
         commits = {name: tables.commit(f"{self._home.folder}/{name}") for name in self._logs}
         whole |= {"compatibility": self._compatibility, "artifact_commits": commits}
         path = f"{self._folder}/checkpoint_step_{step:06d}.pt"
-        with self._home.replacing(path) as sink, _allowing_numpy():
+        with self._home.replacing(path) as sink:
             sink.raising(lambda: torch.save(whole, sink))  # type: ignore[arg-type]
-            if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(
-                f"/proc/self/fd/{sink.fd}"
-            ):
-                raise InputError(
-                    f"weights_only=True would refuse to load {', '.join(unsafe)}; save plain data"
-                )
+            resuming.load(f"/proc/self/fd/{sink.fd}", lazily=True)  # rather now than after a crash
         summary = whole | {"compatibility_hash": pointers.fingerprint(self._compatibility)}
         record = pointers.record(path, summary, pointers.sha256_file(path))
         self._point(
@@ -245,25 +181,10 @@ class Checkpointer:
             }
         )
         self._step = step
-        self._home.publish(path, {"step": step})
+        self._publish(path)
         return Path(path)
 
     def _point(self, updates: Mapping[str, bytes]) -> None:
         for name, data in updates.items():
             with self._home.replacing(f"{self._folder}/{name}") as sink:
                 sink.write(data)
-
-
-def _allowing_numpy() -> Any:
-    """Numeric arrays and scalars, as in the random state of older checkpoints, run no code."""
-    import torch
-
-    makers: list[Any] = [np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]]
-    renamed = [
-        (f, f"numpy.{core}.multiarray.{f.__name__}") for f in makers for core in ("core", "_core")
-    ]
-    dtypes = {type(np.dtype(code)) for code in "?bBhHiIlLqQefdFD"}
-    wanted: list[Any] = [np.ndarray, np.dtype, *renamed, *dtypes, torch.torch_version.TorchVersion]
-    # Leaving the context takes away what it added, so the job's own allowances are left out.
-    allowed = torch.serialization.get_safe_globals()
-    return torch.serialization.safe_globals([item for item in wanted if item not in allowed])

@@ -1,13 +1,15 @@
 """The state of every random generator that a training job draws from."""
 
 import random
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 
-def capture() -> dict[str, Any]:
+def capture_random_state() -> dict[str, Any]:
+    """Of Python, numpy, torch, CUDA and MPS, in a form that `weights_only=True` loads."""
     import torch
 
     # Asking CUDA before the job has used it would make a context on every GPU.
@@ -28,8 +30,7 @@ def capture() -> dict[str, Any]:
     }
 
 
-def restore(state: Mapping[str, Any]) -> list[str]:
-    """Returns the generators whose saved state this machine has no place for."""
+def restore_random_state(state: Mapping[str, Any]) -> None:
     import torch
 
     random.setstate(state["python_random_state"])
@@ -46,4 +47,7 @@ def restore(state: Mapping[str, Any]) -> list[str]:
         torch.mps.set_rng_state(mps)
     elif mps is not None:
         lost.append("mps")
-    return lost
+    if lost:
+        warnings.warn(
+            f"no such device, so no random state restored: {', '.join(lost)}", stacklevel=2
+        )

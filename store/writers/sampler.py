@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from runstow.store import disk, locks, names, refs, search
+from runstow.store import disk, intake, locks, names, refs, search
 from runstow.store.api import PathLike, Store
 from runstow.store.entry import Move
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.root import path_key
 from runstow.store.source import read_small
+from runstow.store.trees import Node
 from runstow.store.writers import sampling
 from runstow.store.writers.sampling import Options, Rule
 
@@ -64,17 +66,32 @@ def sample_tokens(
             raise NotFoundError(f"{given} is no directory, and no spec: {error}") from None
     request = options._asdict() | {"input": digest, "rules": [rule._asdict() for rule in rules]}
     with _swapping(output) as fresh:
-        if target and (earlier := _answer(store, target, request, fresh)):
+        if target and (earlier := _answer(store, target, request, fresh, output)):
             return Sampled(earlier.record.get("report", ""), earlier.hash, was_stored=True)
         os.mkdir(fresh)
         report = sampling.sample(source or str(store.resolve(f"blake3:{digest}")), fresh, options)
     if not target:
         return Sampled(report)
     fields = refs.note("", request) | {"from": [{"spec": source or given, "hash": digest}]}
-    return Sampled(report, store._put(output, ref, fields | {"report": report[:_MAX_REPORT_CHARS]}))
+    return Sampled(
+        report, _record(target, output, output, fields | {"report": report[:_MAX_REPORT_CHARS]})
+    )
 
 
-def _answer(store: Store, ref: refs.Ref, request: dict[str, Any], fresh: str) -> Move | None:
+def _record(ref: refs.Ref, path: str, output: str, fields: dict[str, Any]) -> str:
+    """Another request gets its own entry, even if it gives the bytes that the ref holds."""
+
+    def record(node: Node) -> str:
+        named = node._replace(name=os.path.basename(output))
+        ref.move("put", named, fields | {"source": output}, differs_in=["meta"])
+        return node.hash
+
+    return intake.take(ref.root.create(), path, record)
+
+
+def _answer(
+    store: Store, ref: refs.Ref, request: dict[str, Any], fresh: str, output: str
+) -> Move | None:
     with suppress(NotFoundError, DamageError):  # then it is computed, which heals it too
         for move in store._ref(f"ref:{ref.name}").moves():
             if move.hash and not move.expired and move.record["meta"] == request:
@@ -86,7 +103,7 @@ def _answer(store: Store, ref: refs.Ref, request: dict[str, Any], fresh: str) ->
                     for key in ("meta", "from", "report")
                     if key in move.record
                 }
-                store._put(fresh, ref.name, fields, move.name)
+                _record(ref, fresh, output, fields)
                 return move
     return None
 
@@ -105,6 +122,8 @@ def _require_replaceable(output: str) -> None:
             for n in os.listdir(f"{output}/{epoch}")
             if n[:-4] not in sampling.COLUMNS
         ]
+    if disk.list_names(output) == ["metadata.json"]:
+        odd.append("metadata.json alone")
     if odd:
         raise InputError(
             f"{output} holds {min(odd)}, which is no part of a token dataset; it is not replaced"
@@ -123,6 +142,10 @@ def _swapping(output: str) -> Iterator[str]:
                 disk.remove(f"{work}/{name}")
             yield f"{work}/new"
             _require_replaceable(output)
+            if old := disk.lstat(output):
+                with suppress(PermissionError):
+                    os.chown(f"{work}/new", -1, old.st_gid)
+                os.chmod(f"{work}/new", stat.S_IMODE(old.st_mode))
             disk.swap_in(f"{work}/new", output, f"{work}/old")
             disk.sync_path(parent)
         finally:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -90,7 +91,9 @@ def _read_task(folder: str, offset: int, options: Options) -> tuple[_Task, int]:
         or (table[::2] + table[1::2] > tokens).any()
     ):
         raise InputError(f"the indexes in {folder} don't cover its {tokens:,} tokens")
-    rule = next((rule for rule in options.rules if name.startswith(rule.prefix)), Rule())
+    rule, *others = [rule for rule in options.rules if name.startswith(rule.prefix)] or [Rule()]
+    if others:
+        warnings.warn(f"several prefixes match {name}; {rule.prefix!r} applies", stacklevel=2)
     room = np.maximum(options.context_size - table[1], 0)
     fits = room > 0 if rule.long_context == "truncate" else table[3] <= room
     table, room = table[:, (keep := fits & (table[3] >= options.min_resp_length))], room[keep]
@@ -126,9 +129,11 @@ def sample(source: str, output: str, options: Options) -> str:
         tasks.append(task)
         total += tokens
     rows = sum(task.wanted for task in tasks)
-    if not 0 < rows <= MAX_EPOCH_ROWS:
-        raise InputError(
-            f"an epoch of {source} would have {rows:,} rows; it takes 1 to {MAX_EPOCH_ROWS:,}"
+    if not tasks or rows > MAX_EPOCH_ROWS:
+        raise InputError(f"{source} has no task folder, or gives over {MAX_EPOCH_ROWS:,} rows")
+    if not rows:
+        warnings.warn(
+            "the lengths and the prefix rules leave no row: epochs are empty", stacklevel=2
         )
     size = total * dtype.itemsize + options.epochs * rows * 32
     disk.require_space(output, size)
@@ -142,16 +147,15 @@ def sample(source: str, output: str, options: Options) -> str:
                 sink.write(narrow.data)
     generator, sampled = np.random.Generator(np.random.Philox(seed=options.seed)), 0
     for epoch in range(options.epochs):
-        table = np.concatenate(
-            [task.table[:, hand] for task in tasks for hand in task.draw(generator)], axis=1
-        )
+        drawn = [task.table[:, hand] for task in tasks for hand in task.draw(generator)]
+        table = np.concatenate([np.zeros((len(COLUMNS), 0), np.int64), *drawn], axis=1)
         sampled += int(table[1::2].sum())
         order = generator.permutation(rows)
         os.mkdir(folder := f"{output}/epoch_{epoch}")
         for name, column in zip(COLUMNS, table, strict=True):
             with disk.new_file(f"{folder}/{name}.npy") as sink:
                 _start(sink, column.dtype, rows)
-                sink.write(column[order].data)
+                sink.write(column[order].view(np.uint8).data)
         disk.sync_path(folder)
     summary = {
         "tokenizer_info": _whole_numbers(info),

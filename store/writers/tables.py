@@ -35,6 +35,8 @@ def append(path: str, rows: Sequence[Mapping[str, Any]]) -> None:
                 f"{path} has the columns {', '.join(columns)};"
                 f" a row differs in {', '.join(sorted(odd))}"
             )
+        if any(len(str(cell)) > csv.field_size_limit() for cell in cells.values()):
+            raise InputError(f"a cell is over the csv module's limit of {csv.field_size_limit():,}")
         table.writerow(cells[_cell(name)] for name in columns)
     disk.append(path, text.getvalue().encode())
 

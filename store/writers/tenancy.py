@@ -8,6 +8,7 @@ from typing import Any
 
 from runstow.store import disk, intake, locks, names, refs
 from runstow.store.api import PathLike, Store
+from runstow.store.entry import Entry
 from runstow.store.errors import InputError
 from runstow.store.intake import Member, Plan
 from runstow.store.root import path_key
@@ -35,10 +36,10 @@ class Tenancy:
         made_from: Iterable[str],
     ) -> None:
         self.folder, self._claim = os.path.realpath(folder), claim
-        self._ref, self._store = ref, store or Store()
+        self._ref, self.store = ref, store or Store()
         if ref is not None:
             names.escape(ref)
-        self._lineage = self._store._lineage(made_from)
+        self._lineage = self.store._lineage(made_from)
         disk.make_dirs(self.folder)
         with locks.gate(self.folder):  # a repair that has begun ends first
             self.release = weakref.finalize(self, os.close, locks.hold(self.folder, claim))
@@ -61,12 +62,20 @@ class Tenancy:
         disk.make_dirs(os.path.dirname(path))
         return disk.replacing(path, temp=self.temp(path))
 
+    def last_published(self, folder: str) -> Entry | None:
+        """The ref's head, if it was read from `folder`."""
+        if self._ref is None or not self.store._root.exists():
+            return None
+        head = next(refs.Ref(self.store._root.open(), self._ref).moves(), None)
+        return head if head and os.path.dirname(head.record.get("source", "")) == folder else None
+
     def publish(
-        self, path: str, meta: dict[str, Any], plan: Member | Plan | None = None
+        self, path: str, meta: dict[str, Any], plan: Member | Plan | None = None, below: str = ""
     ) -> str | None:
         if self._ref is None:
             return None
-        ref = refs.Ref(self._store._root.create(), self._ref)
+        path = os.path.realpath(path)
+        ref = refs.Ref(self.store._root.create(), f"{self._ref}/{below}".rstrip("/"))
         fields = refs.note("", meta) | self._lineage | {"source": path}
 
         def record(node: Node) -> str:

@@ -5,6 +5,9 @@ that are its producer's. `look(site, names)` returns the units that they form. A
 is an imperative where it has actions ("cut a torn tail"), and a statement where it is a report.
 """
 
+import os
+import re
+
 from runstow.watcher.findings import Unit
 from runstow.watcher.layouts import (
     census,
@@ -28,6 +31,13 @@ def claim(site: Site) -> None:
         if names := layout.claim(site, free):
             site.claims[layout] = names
             free = free - names
+
+
+def links(site: Site) -> list[str]:
+    """Symlinks where a layout would have looked."""
+    paths = (folder.at(name) for folder in site.folders for name in folder.others)
+    known = (p for p in paths if logs.is_log(site, p) or re.search(r"/checkpoint(s|-[0-9]+)$", p))
+    return [] if site.mode.finalize else list(filter(os.path.islink, known))
 
 
 def look(site: Site) -> list[Unit]:

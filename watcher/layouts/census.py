@@ -1,6 +1,7 @@
 """Census layers: scratch directories of chunks that their extractor never merged."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from runstow.store import disk
@@ -8,6 +9,7 @@ from runstow.store.errors import UnsupportedError
 from runstow.store.runs import census, merge
 from runstow.store.runs.census import AmbiguousError, Scratch
 from runstow.store.text import count, shell_word
+from runstow.watcher import repairs
 from runstow.watcher.findings import Action, Artifact, Discard, Finding, SetAside, Unit, Write
 from runstow.watcher.folders import Folder
 from runstow.watcher.layouts import loose
@@ -29,7 +31,9 @@ def claim(site: Site, free: set[str]) -> set[str]:
 def _is_scratch(folder: Folder, name: str, output: str) -> bool:
     files = folder.peek(name)
     if not census.LAYER.fullmatch(output.removesuffix(".npz")):
-        return any(map(census.CHUNK.fullmatch, files))
+        return any(
+            map(census.is_scratch_file if output in folder.files else census.CHUNK.fullmatch, files)
+        )
     is_emptied = output in folder.files and not disk.list_names(folder.at(name))
     return is_emptied or any(map(census.is_scratch_file, files))
 
@@ -81,6 +85,7 @@ def _findings(site: Site, output: str, folder: Folder) -> list[Finding]:
         raise AmbiguousError(
             f"{scratch.pickled[0]} holds Python objects, and no pickle is run unasked"
         )
+    merge.find_torn_pickles(scratch)
     rows, contained = scratch.rows(), set()
     for name in scratch.chunks.keys() - scratch.pickled:
         end = 0
@@ -93,16 +98,27 @@ def _compare(site: Site, output: str, folder: Folder, scratch: Scratch) -> set[s
     """The chunks that a whole .npz holds, if it is to stay; None if it is to be rebuilt."""
 
     def measure() -> list[Any]:
-        rows, fields, contained, agrees = merge.overlap(output, scratch)
-        return [rows, sorted(fields), sorted(contained), agrees]
+        rows, fields, contained, agrees, halved = merge.overlap(output, scratch)
+        return [rows, sorted(fields), sorted(contained), agrees, sorted(halved)]
 
     paths = [output, *map(folder.at, folder.files)]
-    its_rows, its_fields, contained, agrees = site.once("overlap", paths, measure)
+    its_rows, its_fields, contained, agrees, halved = site.once("overlap", paths, measure)
     whole = {chunk.path for chunks in scratch.chunks.values() for chunk in chunks if chunk.header}
-    if whole <= set(contained):
-        return whole
-    rows, name = scratch.rows(), os.path.basename(output)
-    if agrees and rows == its_rows and set(its_fields) == scratch.chunks.keys():
+    is_all_there, has_fields = whole <= set(contained), set(its_fields) == scratch.chunks.keys()
+    if site.watch.keep_dtype and halved:
+        contained = set(contained) - set(halved)
+        with suppress(AmbiguousError):
+            if agrees and has_fields and scratch.rows() >= its_rows:
+                return None
+    if is_all_there:
+        return set(contained)
+    try:
+        rows, name = scratch.rows(), os.path.basename(output)
+    except census.NoRowsError:
+        if agrees and _is_made_from(site, output, folder):  # its first chunks were cleared
+            return set(contained)
+        raise
+    if agrees and rows == its_rows and has_fields:
         return set(contained)
     if rows < its_rows or not set(its_fields) <= scratch.chunks.keys():
         gives = f"{count(rows, 'row')} of {count(len(scratch.chunks), 'field')}"
@@ -114,6 +130,12 @@ def _compare(site: Site, output: str, folder: Folder, scratch: Scratch) -> set[s
     if is_later and not agrees and not folder.name.endswith(".tmp"):
         raise AmbiguousError(f"{name} is newer, and has other rows")
     return None
+
+
+def _is_made_from(site: Site, output: str, folder: Folder) -> bool:
+    history = repairs.of_site(site.root.open(), site.path) if site.root.exists() else []
+    made = repairs.publication(history, output, site.files[output])
+    return bool(made and made.record["path"] == folder.path)
 
 
 def _publishing(site: Site, output: str, scratch: Scratch, rows: int) -> Finding:

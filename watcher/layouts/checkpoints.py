@@ -47,7 +47,10 @@ class _Run(Checkpoints):
         self.damaged = {name: own["damage"] for name, own in facts.items() if "damage" in own}
         has_summary = any(own.get("summary") for own in facts.values())
         has_records = pointers.SCHEMA in (self.pointer or {}) or INVENTORY in self.listing.files
-        self.is_known = has_summary or has_records
+        has_temp = any(
+            pointers.TEMP.fullmatch(n) and pointers.CHECKPOINT.match(n) for n in self.listing.files
+        )
+        self.is_known = has_summary or has_records or (has_temp and not self.steps)
 
 
 def look(site: Site, names: set[str]) -> list[Unit]:
@@ -65,12 +68,10 @@ def look(site: Site, names: set[str]) -> list[Unit]:
         unit.findings = _damage_reports(run)
     elif _MARKERS[2] in files and _LAST_WRITE in files:
         unit.findings = _finished(run)
-        for finding in (finding for other in others for finding in other.findings):
-            if finding.actions:
-                finding.actions, finding.blocks_resume = [], False
-                finding.summary = f"the run is finished, so nothing will {finding.summary}"
     else:
-        unit.findings = [*_resume_point(run), *_leftovers(run)]
+        unit.findings = _resume_point(run)
+        if not any(finding.rule == "no-checkpoint" for finding in unit.findings):
+            unit.findings += _leftovers(run)
     if "manifest.json" in files and not files["manifest.json"].st_size:
         unit.findings.append(loose.damaged(site, site.folder.at("manifest.json"), "it is empty"))
     return [unit, *others]
@@ -85,6 +86,15 @@ def _finished(run: _Run) -> list[Finding]:
     if run.steps and not findings and not run.pointed_at():
         summary = "does not match a checkpoint; the run is finished, so it is left"
         findings.append(Finding("pointer", run.at(POINTER), summary))
+    elif (
+        not findings
+        and (name := run.pointed_at())
+        and any(run.facts(name).values())
+        and (why := run.problem(name))
+    ):
+        findings.append(
+            Finding("commit", run.at(name), f"{why}; the run is finished, so it is left")
+        )
     return findings
 
 

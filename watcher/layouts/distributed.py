@@ -33,6 +33,8 @@ def _unit(site: Site, folder: Folder, names: set[str] | None, ref: str, step: in
     metadata = folder.files.get(_METADATA)
     if not metadata or not metadata.st_size:
         problem = f"it has no {_METADATA}"
+    elif not any(shard.st_size for shard in shards):
+        problem = "its data is empty"
     elif metadata.st_mtime_ns < max(shard.st_mtime_ns for shard in shards):
         problem = f"its data is newer than its {_METADATA}, as after an overwrite that died"
     else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from runstow.store import disk
+from runstow.store.names import is_within
 from runstow.store.runs import jsonl
 from runstow.store.text import count
 from runstow.watcher.findings import Edit, Finding, Unit, Write
@@ -16,6 +17,7 @@ from runstow.watcher.site import Site
 
 MANIFEST = "manifest.jsonl"
 RUN_LOGS = ("metrics.jsonl", "events.jsonl")
+_CHECKPOINT = re.compile(r"checkpoint-[0-9]+|checkpoint_step_[0-9]+\.pt")
 _MAX_REPORTS = 5
 _SEPARATORS = re.compile(rb"\xe2\x80[\xa8\xa9]|\xc2\x85")
 
@@ -52,7 +54,27 @@ def unit(site: Site, path: str) -> Unit:
         if not log.findings():
             site.remember(f"log:{path}", version, True)
     artifacts = [loose.context(site, path, log.whole_bytes)] if log.whole_bytes else []
-    return Unit([path, site.path] if is_run_log else [path], log.findings(), artifacts)
+    findings, roots = log.findings(), [path, site.path] if is_run_log else [path]
+    if findings and (run := _training_run(site)):
+        roots.append(run)
+        is_finished = all(
+            os.path.exists(f"{run}/{name}") for name in ("run_complete.json", "events.jsonl")
+        )
+        for finding in (finding for finding in findings if is_finished and finding.actions):
+            finding.actions, finding.blocks_resume = [], False
+            finding.summary = f"the run is finished, so nothing will {finding.summary}"
+    return Unit(roots, findings, artifacts)
+
+
+def _training_run(site: Site) -> str | None:
+    """The directory, at or above the site and within its watch, that has checkpoints."""
+    folder = site.path
+    while is_within(folder, site.watch.path) and folder != "/":
+        inside = [*disk.list_names(folder), *disk.list_names(f"{folder}/checkpoints")]
+        if any(map(_CHECKPOINT.fullmatch, inside)):
+            return folder
+        folder = os.path.dirname(folder)
+    return None
 
 
 @dataclass

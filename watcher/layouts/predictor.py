@@ -52,6 +52,7 @@ class _Dataset:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.hashes: dict[str, str] = {}
+        self.conflicts: list[Finding] = []
         self.outside: list[tuple[str, int, str]] = []
         self._keys: dict[tuple[str, ...], tuple[bytes, str, int]] = {}
         self.manifests = {path: self._read(path) for path in _manifests(site.folder)}
@@ -89,7 +90,9 @@ class _Dataset:
             return is_shard and rows.is_sharded(row)
 
         manifest.log = logs.read(self.site, path, visit)
-        manifest.log.reports += conflicts
+        # Its writer raises at a conflict within the shard, but runs on beside one between shards.
+        manifest.log.reports += [finding for finding in conflicts if finding.blocks_resume]
+        self.conflicts += [finding for finding in conflicts if not finding.blocks_resume]
         return manifest
 
     def _state(self, path: str) -> str:
@@ -125,6 +128,10 @@ class _Dataset:
 def look(site: Site, names: set[str]) -> list[Unit]:
     dataset, units = _Dataset(site), []
     temps, whole = set(dataset.temps), [site.folder.at(name) for name in sorted(names)]
+    # A worker that has moved on to a new case has files that no row ties to it yet.
+    listed = {os.path.dirname(path) for path in dataset.named}
+    strays = sorted(p for p in temps | dataset.states.keys() if os.path.dirname(p) not in listed)
+    latest = max(dataset.manifests, key=lambda path: site.files[path].st_mtime_ns, default="")
     for group in dataset.groups():
         paths = [manifest.log.path for manifest in group]
         files = {file for manifest in group for file in manifest.files}
@@ -138,6 +145,7 @@ def look(site: Site, names: set[str]) -> list[Unit]:
                 site.folder.at(f"logs/{n}") for n in site.folder.peek("logs") if _has_stem(n, stems)
             ]
             roots = [*paths, *own_logs, *sorted(own_temps), *sorted(folders)]
+            roots += strays if latest in paths else []
             roots += sorted(file for file in files if os.path.dirname(file) not in folders)
         temps -= own_temps
         units.append(Unit(roots, [*_findings(dataset, group, files), *loose.leftovers(own_temps)]))
@@ -216,7 +224,7 @@ def _twin(site: Site, main: _Manifest, twin: _Manifest | None) -> list[Finding]:
 
 
 def _reports(dataset: _Dataset) -> list[Finding]:
-    findings = []
+    findings = list(dataset.conflicts)
     for path, number, named in dataset.outside[:5]:
         summary = f"line {number} names a path outside the run: {named[:200]}"
         findings.append(Finding("outside", path, summary))

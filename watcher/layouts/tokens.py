@@ -117,7 +117,7 @@ def _problem(site: Site, epochs: list[Folder]) -> str | None:
     for epoch in epochs:
         if absent := [name for name in _INDEXES if name not in epoch.files]:
             return f"{epoch.name} lacks {absent[0]}"
-        paths = [epoch.at(name) for name in _INDEXES]
+        paths = [*(epoch.at(name) for name in _INDEXES), tokens]
         if problem := site.once("indexes", paths, functools.partial(_index_problem, paths)):
             return f"{epoch.name}: {problem}"
     return None
@@ -125,23 +125,28 @@ def _problem(site: Site, epochs: list[Folder]) -> str | None:
 
 def _index_problem(paths: list[str]) -> str | None:
     headers = []
-    for name, path in zip(_INDEXES, paths, strict=True):
+    for name, path in zip((*_INDEXES, TOKENS), paths, strict=True):
         try:
             with open_file(path) as source:
                 headers.append(npy.read_header(source))
         except FormatError as error:
             return f"{name}: {error}"
-    if any(len(header.shape) != 1 or header.dtype.kind not in "iu" for header in headers):
+    if (
+        any(len(header.shape) != 1 or header.dtype.kind not in "iu" for header in headers[:4])
+        or not headers[4].shape
+    ):
         raise UnsupportedError("its indexes are not lists of integers")
-    if len({header.shape for header in headers}) > 1:
+    if len({header.shape for header in headers[:4]}) > 1:
         return "its indexes differ in length"
     for first in range(0, total := headers[0].shape[0], _ROWS_AT_ONCE):
         columns = []
-        for path, header in zip(paths[:3], headers, strict=False):
+        for path, header in zip(paths[:4], headers, strict=False):
             item, rows = header.dtype.itemsize, min(_ROWS_AT_ONCE, total - first)
             with open_file(path) as source:
                 data = source.read(header.offset + first * item, rows * item)
             columns.append(np.frombuffer(data, header.dtype).astype(np.int64))
         if (columns[0] + columns[1] != columns[2]).any():
             return "inst_start + inst_len is not resp_start"
+        if (columns[2] + columns[3]).max() > headers[4].shape[0]:
+            return f"it reaches past the end of {TOKENS}"
     return None
