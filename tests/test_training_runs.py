@@ -109,10 +109,9 @@ def test_no_pickle_is_run(run, store):
 
     write(run / "model.pt", scenes.torch_bytes({"step": 1, "trap": Trap()}))
     assert not _unchanged(run)
-    assert (
-        store.show("run/model.pt", check=True)["fields"] == {"step": 1}
-        and not (run / "sprung").exists()
-    )
+    fields = store.show("run/model.pt", check=True)["fields"]
+    assert fields["step"] == 1 and fields["trap"].startswith("<mkdir ")
+    assert not (run / "sprung").exists()
 
 
 def test_checkpoints_enter_once_and_in_order(run, store):
