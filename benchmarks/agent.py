@@ -7,7 +7,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +19,11 @@ from runstow.watcher import reports
 # Saves 200 MB checkpoints and appends to its log, as fast as it can.
 _JOB = """import os, numpy as np
 weights = np.random.default_rng(0).standard_normal(50_000_000, np.float32)
-for step in range(25):
+for step in range(15):
     weights[0] = step
     with open('runs/job/save.tmp', 'wb') as file:
         np.save(file, weights), file.flush(), os.fsync(file.fileno())
-    os.replace('runs/job/save.tmp', 'runs/job/weights.npy')
+    os.replace('runs/job/save.tmp', f'runs/job/step_{step}.npy')
     for line in range(200):
         with open('runs/job/metrics.jsonl', 'a') as file:
             file.write('{"loss": 1}\\n')
@@ -78,12 +78,12 @@ def idle(folder: Path, seconds: int) -> None:
 
 
 def beside_a_job(folder: Path, rounds: int) -> None:
-    (folder / "runs/job").mkdir(parents=True)
-    (folder / "job.py").write_text(_JOB)
-    times = defaultdict(list)
+    times, command = defaultdict(list), f"{sys.executable} job.py"
     for _ in range(rounds):
-        times["alone"].append(timing.seconds(f"{sys.executable} job.py", folder))
-        with _agent(folder):
-            times["beside the agent"].append(timing.seconds(f"{sys.executable} job.py", folder))
-        timing.remove(folder / "store")
+        for name in ("alone", "beside the agent"):
+            (folder / "runs/job").mkdir(parents=True)
+            (folder / "job.py").write_text(_JOB)
+            with nullcontext() if name == "alone" else _agent(folder):
+                times[name].append(timing.seconds(command, folder))
+            timing.remove(folder)
     timing.compare("a job that writes flat out", times)

@@ -140,7 +140,7 @@ def _median(runs: list[tuple[float, float]]) -> tuple[float, float]:
 PARTS = {
     **{part.__name__: part for part in (large, small, finalize, resolve, reflink, pack)},
     "job": lambda work, options: agent.beside_a_job(work / "job", options.rounds + 2),
-    "idle": lambda work, _: agent.idle(work / "idle", 240),
+    "idle": lambda work, _: agent.idle(work / "idle", 180),
     "histories": lambda work, _: scale.histories(work),
     "sizes": lambda work, _: scale.sizes(work),
 }

@@ -15,7 +15,6 @@ ENVIRONMENT = os.environ | {
     "DVC_NO_ANALYTICS": "1",
     "RESTIC_PASSWORD": "benchmark",
     "BORG_UNKNOWN_UNENCRYPTED_REPO_ACCESS_IS_OK": "yes",
-    "OXEN_NO_UPDATE_CHECK": "1",
 }
 ENVIRONMENT.pop("RUNSTOW_REMOTE", None)
 

@@ -21,6 +21,7 @@ from helpers import (
     needs_root,
     object_path,
     put,
+    recover,
     rot,
     versions,
     wait_for,
@@ -355,3 +356,22 @@ def test_tensors_are_synced_as_they_are_renamed_into_place(patrol, run, monkeypa
     )
     write(run / "c.safetensors.tmp.1", scenes.weights(0)).rename(run / "c.safetensors")
     assert synced.wait(30)
+
+
+def test_large_copies_wait_for_a_lull_but_not_for_ever(run, store, monkeypatch):
+    def save_and_look(now, name):
+        os.utime(write(run / name, scenes.npy(np.full(1_100_000, now))), (now - 1, now - 1))
+        monkeypatch.setattr(time, "time", lambda: now)
+        recover(run, unattended=True)
+        return len(store.ls())
+
+    store.init()
+    start = time.time() - 9999
+    assert [save_and_look(start + delay, f"{delay}.npy") for delay in (0, 2, 601, 603)] == [
+        0,
+        0,
+        3,
+        3,
+    ]
+    monkeypatch.setattr(time, "time", lambda: start + 606)
+    assert recover(run, unattended=True)[0].ref == "run/603.npy"

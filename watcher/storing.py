@@ -21,6 +21,7 @@ from runstow.watcher.site import Site, digest_of_versions
 
 # Checkpoints whose mtimes are this close may just have been copied: their steps give the order.
 _TOGETHER_NS = 60 * 10**9
+_LARGE_BYTES, _LULL_SECONDS = 8 << 20, 3
 _HISTORY_READ = 10_000
 _LEAST_MARGIN_BYTES = 10**9
 
@@ -56,6 +57,7 @@ def margin_bytes(root: Root, min_free: int | None, size_bytes: int = 0) -> int:
 
 
 def store_all(site: Site, artifacts: list[Artifact], history: list[Repair]) -> Iterator[Outcome]:
+    lull = _next_lull(site) if site.mode.unattended else None
     artifacts = sorted(artifacts, key=lambda artifact: (artifact.is_context, artifact.ref))
     for _, group in itertools.groupby(artifacts, key=lambda artifact: artifact.ref):
         for candidate in _in_order([_Candidate(artifact) for artifact in group]):
@@ -66,7 +68,12 @@ def store_all(site: Site, artifacts: list[Artifact], history: list[Repair]) -> I
             ):
                 continue
             try:
-                outcome = _store(site, candidate, history)
+                is_in_the_way = lull and candidate.size >= _LARGE_BYTES
+                outcome = (
+                    Outcome("note", path, "", due=lull)
+                    if is_in_the_way
+                    else _store(site, candidate, history)
+                )
             except (ChangedError, FileNotFoundError, FormatError):
                 # Rotation took it, or the job is writing it again; either shows in the next look.
                 outcome = Outcome("note", path, "", due=time.time() + 1)
@@ -82,6 +89,23 @@ def store_all(site: Site, artifacts: list[Artifact], history: list[Repair]) -> I
                 yield outcome
             if outcome and outcome.due and os.path.exists(path):
                 break  # a later checkpoint must not get ahead of one that is settling
+
+
+def _next_lull(site: Site) -> float | None:
+    """While a job writes large files, copying would take its bandwidth: when to try instead.
+
+    A job that never pauses still has its artifacts stored, once in `snapshot_every`.
+    """
+    now, pause = time.time(), min(_LULL_SECONDS, site.watch.stall_after)
+    times = (
+        s.st_mtime for s in site.files.values() if s.st_size >= _LARGE_BYTES and s.st_mtime <= now
+    )
+    if (lull := max(times, default=0) + pause) <= now:
+        return None
+    (since,) = site.recall("busy since", "") or [now]
+    is_overdue = now - since >= site.watch.snapshot_every
+    site.remember("busy since", "", now if is_overdue else since)
+    return None if is_overdue else lull
 
 
 def _in_order(candidates: list[_Candidate]) -> Iterator[_Candidate]:
