@@ -106,7 +106,7 @@ def pack(work: Path, options: argparse.Namespace) -> None:
             timing.remove(folder)
             timing.shell(" && ".join(f"runstow put {path} --ref r" for path in files), folder)
             packs.append(timing.with_peak("runstow pack --all", folder))
-        stored = sum(path.stat().st_blocks * 512 for path in (folder / "store").rglob("*"))
+        stored = sum(path.lstat().st_blocks * 512 for path in (folder / "store").rglob("*"))
         cats = [
             _median([timing.with_peak(f"runstow cat r@{{{n}}} >/dev/null", folder) for _ in packs])
             for n in range(len(files))

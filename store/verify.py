@@ -2,8 +2,9 @@
 
 import errno
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 
 from runstow.store import collect, disk, objects, pulse, search, views
@@ -72,11 +73,15 @@ def check_object(root: Root, area: str, digest: str) -> str | None:
 def verify(root: Root) -> tuple[Verified, Marks]:
     result = Verified()
     listed = [(area, digest) for area in objects.AREAS for digest in objects.each(root, area)]
-    groups = _groups(root, listed, result)
+    groups, one_at_a_time = _groups(root, listed, result), threading.Lock()
 
     def check(group: list[tuple[str, str]]) -> list[Problem]:
         found = ((area, digest, check_object(root, area, digest)) for area, digest in group)
-        return [Problem("damaged", area[:-1], digest, why) for area, digest, why in found if why]
+        # Small objects are all interpreter time, for which threads would only fight.
+        with one_at_a_time if len(group) > 100 else nullcontext():
+            return [
+                Problem("damaged", area[:-1], digest, why) for area, digest, why in found if why
+            ]
 
     for problems in pulse.in_parallel(check, groups, 2 * pulse.cores()):
         result.problems += problems

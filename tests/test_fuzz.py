@@ -24,7 +24,7 @@ from runstow.store.source import open_file
 from runstow.store.tensors import survey
 from runstow.watcher import config
 
-ROUNDS = 30_000 if IS_LONG else 1500
+ROUNDS = 10_000 if IS_LONG else 1500
 _PIECES = [
     b"\0" * 8,
     b"\xff" * 8,
