@@ -87,8 +87,8 @@ def gc(
 ) -> None:
     """Expire old entries at or below PREFIX, and free space.
 
-    A ref's head never expires. Without --keep-last or --keep-within, only refs do that were
-    removed longer ago than the grace period.
+    A ref's head never expires. Without --keep-last or --keep-within, entries expire only if their
+    ref was removed, and its grace period is over.
     """
     result = options.store().gc(
         prefix, keep_last=keep_last, keep_within=keep_within, grace=grace, dry_run=dry_run
