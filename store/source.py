@@ -30,6 +30,13 @@ def check_range(source: Source, offset: int, length: int) -> None:
         raise FormatError(f"it ends at byte {source.size:,}, but should reach {offset + length:,}")
 
 
+def read_in_blocks(source: Source, offset: int, length: int | None) -> Iterator[bytes]:
+    end = source.size if length is None else offset + length
+    for start in range(offset, end, disk.BLOCK_BYTES):
+        pulse.beat()
+        yield source.read(start, min(disk.BLOCK_BYTES, end - start))
+
+
 class FileSource:
     """Reads with pread, never a map: a job may truncate its file at any moment."""
 
@@ -48,10 +55,7 @@ class FileSource:
         return data
 
     def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
-        end = self.size if length is None else offset + length
-        for start in range(offset, end, disk.BLOCK_BYTES):
-            pulse.beat()
-            yield self.read(start, min(disk.BLOCK_BYTES, end - start))
+        return read_in_blocks(self, offset, length)
 
     def passing_blocks(self, length: int | None = None) -> Iterator[memoryview]:
         """Faster than `blocks`, but each is valid only until the next: the buffer is reused."""

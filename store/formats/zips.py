@@ -10,9 +10,9 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from runstow.store import disk, pulse
+from runstow.store import disk
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.source import Source, check_range
+from runstow.store.source import Source, check_range, read_in_blocks
 
 MAX_DIRECTORY_BYTES = 32 << 20
 MAX_EXPANSION = 1100  # deflate can do no better than 1032 to 1
@@ -155,10 +155,7 @@ class _Inflated:
         return data
 
     def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
-        end = self.size if length is None else offset + length
-        for start in range(offset, end, disk.BLOCK_BYTES):
-            pulse.beat()
-            yield self.read(start, min(disk.BLOCK_BYTES, end - start))
+        return read_in_blocks(self, offset, length)
 
     def close(self) -> None:
         self._stream.close()
