@@ -61,7 +61,7 @@ def _heal(root: Root, problems: list[Problem], elsewhere: Elsewhere | None) -> N
             with suppress(OSError, RunstowError):
                 _take(root, digest, wanted[digest].kind, path)
     _heal_packs(root, problems, elsewhere)
-    for digest in wanted if elsewhere else ():
+    for digest in wanted:
         if elsewhere and not objects.kind_of(root, digest):
             with suppress(RunstowError):
                 elsewhere.fetch(digest, members=False)
@@ -75,16 +75,10 @@ def _sources(root: Root, wanted: set[str]) -> Iterator[tuple[str, str]]:
     """Paths that once had these bytes: what entries were read from, any file seen, and views."""
     for digest, holder in search.holders(root, wanted):
         record = holder.entry.to_json()
-        views = root.at(f"views/{record['hash']}")
-        for top in filter(
-            None, [record.get("source"), *(f"{views}/{n}" for n in disk.list_names(views))]
-        ):
+        for top in filter(None, [record.get("source"), *_views_of(root, record["hash"])]):
             yield digest, os.path.join(str(top), holder.path).rstrip("/")
     for digest in wanted:
-        yield from (
-            (digest, root.at(f"views/{digest}/{n}"))
-            for n in disk.list_names(root.at(f"views/{digest}"))
-        )
+        yield from ((digest, path) for path in _views_of(root, digest))
     for name in disk.list_names(root.at("cache/files")) if wanted else ():
         notes = root.read_cache(f"files/{name}") or {}
         for file, note in notes.get("files", {}).items():
@@ -93,6 +87,11 @@ def _sources(root: Root, wanted: set[str]) -> Iterator[tuple[str, str]]:
                     note[4],
                     f"{notes['path']}/{file}" if os.path.isdir(notes["path"]) else notes["path"],
                 )
+
+
+def _views_of(root: Root, digest: str) -> list[str]:
+    folder = root.at(f"views/{digest}")
+    return [f"{folder}/{name}" for name in disk.list_names(folder)]
 
 
 def _take(root: Root, digest: str, kind: str, path: str) -> None:
@@ -107,7 +106,7 @@ def _heal_packs(root: Root, problems: list[Problem], elsewhere: Elsewhere | None
     from runstow.store.packs import packer
 
     broken = [problem.what for problem in problems if problem.kind == "pack"]
-    for digest in broken if elsewhere else ():
+    for digest in broken:
         if elsewhere and not _is_plain(root, digest):
             with suppress(RunstowError):
                 elsewhere.fetch_plain(digest)
