@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,13 +12,29 @@ from typing import Any, TypeVar
 from blake3 import blake3
 
 from runstow.store import disk, locks, mounts
-from runstow.store.errors import FULL, DamageError, InputError, NoSpaceError, NotFoundError
+from runstow.store.errors import (
+    FULL,
+    DamageError,
+    InputError,
+    NoSpaceError,
+    NotFoundError,
+    RunstowError,
+)
 
 FORMAT = 1
 GRACE_SECONDS = 86_400
 _FOLDERS = ("blobs", "trees", "refs", "repairs", "views", "cache", "tmp", "locks")
 _LOCKS = ("probe", "turnstile", "sweep", "gc")  # gc needs them on a full disk
 _RESERVE_BYTES = 256 << 10
+_FILES = ("reserve", "watches.json", "remote.json", "remotes.json", "partial")
+# Each folder that a store may have, and a pattern for the names directly inside it.
+_NAMES_INSIDE = {
+    **dict.fromkeys(["blobs", "trees", "packs", "pieces"], "[0-9a-f]{2}"),
+    **dict.fromkeys(["refs", "peers", "cache", "locks", "quarantine"], ".+"),
+    "repairs": r"[0-9a-f]{32}\.jsonl",
+    "views": "[0-9a-f]{64}.*",
+    "tmp": "[0-9a-f]{16}",
+}
 _T = TypeVar("_T")
 
 
@@ -32,6 +49,8 @@ def path_key(path: str) -> str:
 
 
 class Root:
+    """A store's directory. Threads may share one, also while the store is being created."""
+
     def __init__(self, path: str | None) -> None:
         self._is_default = path is None and not os.environ.get("RUNSTOW_STORE")
         self.path = os.path.realpath(os.path.expanduser(default_path() if path is None else path))
@@ -42,7 +61,7 @@ class Root:
 
     @property
     def dir_mode(self) -> int:
-        return 0o2770 if self.shared else 0o700
+        return _dir_mode(self.shared)
 
     @property
     def log_mode(self) -> int:
@@ -62,11 +81,29 @@ class Root:
         return os.access(f"{self.path}/{area}/{digest[:2]}/{digest}", os.F_OK, effective_ids=True)
 
     def exists(self) -> bool:
-        return bool(self.id) or os.path.exists(self.at("store.json"))
+        return bool(self.id) or self._is_on_disk()
+
+    def _is_on_disk(self) -> bool:
+        return self._has_header() or self._lacks_only_header()
+
+    def _has_header(self) -> bool:
+        return os.path.exists(self.at("store.json"))
 
     def open(self) -> "Root":
         if self.id:
             return self
+        if not self._has_header() and self._lacks_only_header():
+            identity, shared = self._former_header()
+            try:
+                self._build(identity, shared)
+            except OSError:
+                if not self._has_header():  # a reader may have no right to write, or no space
+                    self.shared = shared
+                    self.id = identity
+                    return self
+        return self._read_header()
+
+    def _read_header(self) -> "Root":
         path = self.at("store.json")
         try:
             with open(path, "rb") as file:
@@ -83,62 +120,124 @@ class Root:
             raise InputError(f"the store at {self.path} needs {needs}; upgrade runstow")
         if not (isinstance(identity, str) and identity.isascii() and identity.isalnum()):
             raise DamageError(f"{path} has no valid id")
-        self.id, self.shared = identity, bool(header.get("shared"))
+        self.shared = bool(header.get("shared"))
+        self.id = identity  # last, because other threads take it to mean that the store is open
         return self
 
     def create(self, shared: bool = False) -> "Root":
         """Open the store, making it first if it isn't there."""
-        if os.path.exists(self.at("store.json")):
+        if self._has_header():
             return self.open()
-        self.id, self.shared = "", shared
         disk.make_dirs(os.path.dirname(self.path))
-        disk.make_dir(self.path, self.dir_mode)
-        is_foreign = self._has_foreign_files()
-        if self.exists():  # another process was quicker
-            return self.open()
-        if is_foreign:
+        disk.make_dir(self.path, _dir_mode(shared))
+        if self._holds_no_data():
+            self._set_mode(shared)
+            if self._build(disk.random_id(), shared):
+                self._read_header()
+                self.write_cache("names-complete", True)
+                self._warn_if_fleeting()
+        elif self._lacks_only_header():
+            self._build(*self._former_header())
+        elif not self._has_header():  # else another process was quicker, and has written since
             raise InputError(f"{self.path} is not a store and not empty; name another directory")
-        if os.stat(self.path).st_uid == os.geteuid():
-            os.chmod(self.path, self.dir_mode)
-        elif shared and os.stat(self.path).st_mode & 0o2070 != 0o2070:
+        return self._read_header()
+
+    def _set_mode(self, shared: bool) -> None:
+        status = os.stat(self.path)
+        if status.st_uid == os.geteuid():
+            os.chmod(self.path, _dir_mode(shared))
+        elif shared and status.st_mode & 0o2070 != 0o2070:
             if os.geteuid():
                 raise InputError(
                     f"to share {self.path}, its owner must first run `chmod 2770` on it"
                 )
-            os.chmod(self.path, self.dir_mode)
+            os.chmod(self.path, _dir_mode(shared))
+
+    def _build(self, identity: str, shared: bool) -> bool:
+        """Make what the store lacks, the header last. Returns whether this call made the header.
+
+        It needs no lock: each step can be repeated, and only one header gets its name. Until then
+        this object doesn't change, because other threads are reading it.
+        """
+        draft = Root(self.path)
+        draft.shared = shared
         for name in _FOLDERS:
-            disk.make_dir(self.at(name), self.dir_mode)
+            disk.make_dir(self.at(name), draft.dir_mode)
         for name in _LOCKS:
-            os.close(disk.open_or_create(self.at(f"locks/{name}"), self.log_mode))
-        self.refill_reserve()
-        self.write_cache("names-complete", True)
-        header = {"format": FORMAT, "id": disk.random_id(), "features": [], "shared": shared}
+            os.close(disk.open_or_create(self.at(f"locks/{name}"), draft.log_mode))
+        draft.refill_reserve()
+        header = {"format": FORMAT, "id": identity, "features": [], "shared": shared}
         temp = disk.temp_beside(self.at("store.json"))
         with disk.new_file(temp) as sink:
-            os.fchmod(sink.fd, self.log_mode)
+            os.fchmod(sink.fd, draft.log_mode)
             disk.hand_over(sink.fd, self.path)
-            sink.write(json.dumps(header).encode() + b"\n")
+            # Not sink.write, whose listeners could stop the work one step before its end.
+            disk.write_all(sink.fd, json.dumps(header).encode() + b"\n", 0)
+        is_first = True
         try:
             disk.rename_new(temp, self.at("store.json"))
         except FileExistsError:
             os.unlink(temp)
+            is_first = False
         self.sync_upwards(self.path)
-        if self._is_default and (kind := mounts.mount_of(self.path).type) in ("tmpfs", "overlay"):
+        return is_first
+
+    def _warn_if_fleeting(self) -> None:
+        kind = mounts.mount_of(self.path).type
+        if self._is_default and kind in ("tmpfs", "overlay"):
             warnings.warn(
                 f"the store at {self.path} is on {kind} and won't outlive this machine or"
                 " container; set RUNSTOW_STORE to a lasting disk",
-                stacklevel=2,
+                stacklevel=3,
             )
-        return self.open()
 
-    def _has_foreign_files(self) -> bool:
-        """Anything but what an interrupted `create` leaves. gc would take it for its own."""
-        names = set(os.listdir(self.path)) - {"reserve", "lost+found"}
-        inner = {
-            f"{top}/{name}" for top in names & {*_FOLDERS} for name in os.listdir(self.at(top))
-        }
-        ours = {*_FOLDERS, "cache/names-complete", *(f"locks/{name}" for name in _LOCKS)}
-        return any(disk.TEMP_PREFIX not in name for name in (names | inner) - ours)
+    def _names_in(self, folder: str) -> set[str]:
+        names = disk.list_names(self.at(folder))
+        return {name for name in names if disk.TEMP_PREFIX not in name} - {"lost+found"}
+
+    def _holds_no_data(self) -> bool:
+        """Whether the directory is empty, but for what an interrupted `create` leaves."""
+        allowed = {"cache": {"names-complete"}, "locks": set(_LOCKS)}
+        for name in self._names_in("") - {"reserve"}:
+            if name not in _FOLDERS or not os.path.isdir(self.at(name)):
+                return False
+            if self._names_in(name) - allowed.get(name, set()):
+                return False
+        return True
+
+    def _lacks_only_header(self) -> bool:
+        """Whether runstow has written here, and nobody else: gc would delete their files."""
+        try:
+            for name in self._names_in("") - {*_FILES, "store.json"}:
+                if name not in _NAMES_INSIDE or not os.path.isdir(self.at(name)):
+                    return False
+                pattern = re.compile(_NAMES_INSIDE[name], re.DOTALL)
+                if not all(map(pattern.fullmatch, self._names_in(name))):
+                    return False
+            if self._names_in("locks").issuperset(_LOCKS) or self._id_in_logs():
+                return True
+            caches = self._names_in("cache")
+            return bool(caches) and all(self.read_cache(name) is not None for name in caches)
+        except PermissionError:
+            return False
+
+    def _former_header(self) -> tuple[str, bool]:
+        """The id and the sharing that a store without a header has been using."""
+        folders = (disk.lstat(self.at(name)) for name in _FOLDERS)
+        is_shared = any(status and status.st_mode & 0o2070 == 0o2070 for status in folders)
+        return self._id_in_logs() or disk.random_id(), is_shared
+
+    def _id_in_logs(self) -> str | None:
+        from runstow.store import records  # which imports this module
+
+        for folder, _, names in os.walk(self.at("refs")):
+            logs = (f"{folder}/{name}" for name in names if name.endswith(".jsonl"))
+            for log in filter(os.path.isfile, logs):
+                for _, record in records.backward(log):
+                    identity = record.get("store") if isinstance(record, dict) else None
+                    if isinstance(identity, str) and identity.isascii() and identity.isalnum():
+                        return identity
+        return None
 
     def sync_upwards(self, folder: str) -> None:
         """Sync `folder` and its parents: whoever made them may have died before doing so."""
@@ -149,6 +248,12 @@ class Root:
             disk.sync_path(folder)
 
     def make_dirs(self, folder: str) -> None:
+        """Make a folder in the store, but never the store itself: its disk may be unmounted."""
+        self.open()
+        if os.path.isdir(folder):
+            return
+        if not self._is_on_disk():
+            raise NotFoundError(f"the store at {self.path} is gone; is its disk mounted?")
         disk.make_dirs(folder, self.dir_mode)
 
     def lock(self, name: str, shared: bool = False, wait: float | None = None) -> ExitStack:
@@ -234,12 +339,16 @@ class Root:
         return json.loads(body) if blake3(body).hexdigest(8).encode() == checksum else None
 
     def write_cache(self, name: str, value: Any) -> None:
-        """Caches only save work, so a failure to write one is no error."""
+        """Caches only save work, so it is no error if this fails, or there is no store yet."""
         path, body = self.at(f"cache/{name}"), json.dumps(value).encode()
-        with suppress(OSError):
+        with suppress(OSError, RunstowError):
             self.make_dirs(os.path.dirname(path))
             with disk.replacing(path, self.log_mode, sync=False) as sink:
                 sink.write(body + b"\n" + blake3(body).hexdigest(8).encode())
+
+
+def _dir_mode(shared: bool) -> int:
+    return 0o2770 if shared else 0o700
 
 
 def _discard(folder: str) -> None:
