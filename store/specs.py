@@ -13,7 +13,7 @@ from runstow.store.names import is_hash
 from runstow.store.records import BadLine
 from runstow.store.refs import Ref
 from runstow.store.root import Root
-from runstow.store.text import parse_duration, shell_word
+from runstow.store.text import CalendarError, parse_duration, shell_word
 from runstow.store.trees import Node
 
 MAX_SPEC_CHARS = 8192
@@ -188,12 +188,15 @@ def parse_selector(selector: str) -> Callable[[int, Move], bool]:
         )
     try:
         if selector.endswith("ago"):
-            moment = datetime.now(UTC) - timedelta(seconds=parse_duration(selector[:-3]))
+            seconds = parse_duration(selector.removesuffix("ago").strip())
+            moment = datetime.now(UTC) - timedelta(seconds=seconds)
         else:
             moment = datetime.fromisoformat(selector)
             if re.search(r"\d:\d\d:\d\d(?![.,\d])", selector):  # all of the second that log shows
                 moment += timedelta(microseconds=999_999)
         limit = refs.stamp(moment)
+    except CalendarError:
+        raise
     except (ValueError, OverflowError, OSError):
         raise InputError(
             f"@{{{selector}}} is no selector: write it like @{{2}}, @{{step=1200}}, @{{3h ago}}"

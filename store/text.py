@@ -6,14 +6,39 @@ import re
 from runstow.store.errors import InputError
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?"
+
+
+class CalendarError(InputError):
+    """A duration in months or years, which have no fixed length."""
 
 
 def parse_duration(text: str) -> float:
+    _refuse_months_and_years(text)
     compact = text.replace(" ", "").lower()
-    term = r"([0-9]{1,12}(?:\.[0-9]+)?)(ms|[smhdw])"
+    term = f"({_NUMBER})(ms|[smhdw])"
     if compact != "0" and not re.fullmatch(f"(?:{term})+", compact):
         raise InputError(f"{text!r} is no duration: write it like 90s, 5m, 6h or 14d")
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(term, compact))
+
+
+def _refuse_months_and_years(text: str) -> None:
+    terms = re.findall(rf"({_NUMBER})[.-]?([A-Za-z]+)", text.replace(" ", ""))
+    units = [unit.lower() for _, unit in terms]
+    for index, (number, unit) in enumerate(terms):
+        # Months would come first, and not next to seconds: 1H30M and 5M30S are minutes.
+        is_clock_time = {"w", "d", "h"} & {*units[:index]} or units[index + 1 :] == ["s"]
+        if unit == "M" and not is_clock_time:
+            raise CalendarError(
+                f"{text!r} could mean months or minutes; instead of {number}M,"
+                f" write {float(number) * 30:.10g}d for months or {number}m for minutes"
+            )
+        for pattern, name, days in (("mo|mon|mth|month", "month", 30), ("y|yr|year", "year", 365)):
+            if re.fullmatch(f"(?:{pattern})s?", unit.lower()):
+                raise CalendarError(
+                    f"{text!r} counts in {name}s, which vary in length;"
+                    f" write days instead, such as {float(number) * days:.10g}d"
+                )
 
 
 def parse_size(text: str) -> int:
