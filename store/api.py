@@ -6,12 +6,14 @@ import itertools
 import os
 import re
 import stat
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from runstow.store import disk, names, objects, refs, specs, views
+from runstow.store import disk, names, objects, pulse, refs, specs, views
 from runstow.store.entry import Entry, Move
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.records import Record
@@ -72,6 +74,7 @@ class Store:
         """Store a file, a directory or a binary stream, durably. Returns its hash.
 
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
+        A stream that is empty, or not at its start, gives a warning.
         """
         from runstow.store import intake
         from runstow.store.batch import Batch
@@ -94,8 +97,11 @@ class Store:
         if not isinstance(source, str | os.PathLike):
             if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
                 raise InputError("put takes a path, or a binary stream such as io.BytesIO")
+            start = _position(source)
             with Batch(root.create()) as batch:
-                node = batch.add_stream(iter(lambda: source.read(disk.BLOCK_BYTES), b""))
+                node = batch.add_stream(_blocks(source))
+                # Before the ref moves, so that a filter which makes this an error prevents that.
+                _warn_if_incomplete(start, node.size, target)
                 with batch.committed():
                     return record(
                         node._replace(name=os.path.basename(target.name if target else ""))
@@ -358,6 +364,57 @@ class Store:
 
 class DamageWarning(UserWarning):
     """A listing goes on past a damaged line of a log."""
+
+
+def _position(stream: BinaryIO) -> int:
+    """How many bytes of a seekable stream lie behind it; 0 for any other stream."""
+    with suppress(AttributeError, OSError):
+        if stream.seekable():
+            return stream.tell()
+    return 0
+
+
+def _blocks(stream: BinaryIO) -> Iterator[bytes]:
+    """A stream's bytes up to its end. One that doesn't block is waited for."""
+    while True:
+        try:
+            block: bytes | str | None = stream.read(disk.BLOCK_BYTES)
+        except BlockingIOError:
+            block = None
+        if block is None:
+            _wait_for_data(stream)
+        elif isinstance(block, str):
+            raise InputError("put takes a binary stream, and this one yields text")
+        elif len(block):
+            yield block
+        else:
+            return
+
+
+def _wait_for_data(stream: BinaryIO) -> None:
+    import select
+
+    pulse.beat()
+    poller = select.poll()
+    try:
+        poller.register(stream.fileno(), select.POLLIN)
+    except (AttributeError, OSError):
+        time.sleep(0.01)
+    else:
+        poller.poll(200)
+
+
+def _warn_if_incomplete(start: int, size_bytes: int, ref: Ref | None) -> None:
+    result = f"{ref.name} gets" if ref else "the result is"
+    if start and size_bytes:
+        text = f"the stream was at byte {start:,}, so {result} only the rest; rewind it first"
+    elif start:
+        text = f"the stream was at its end, so {result} an empty file; rewind it first"
+    elif not size_bytes:
+        text = f"the stream was empty, so {result} an empty file"
+    else:
+        return
+    warnings.warn(text, stacklevel=3)
 
 
 def _is_live(ref: Ref, newest: object) -> bool:
