@@ -4,19 +4,30 @@ import os
 import re
 from typing import NamedTuple
 
-_NETWORK = re.compile(
-    r"nfs\d?|cifs|smb\d?|lustre|gpfs|beegfs|ceph|glusterfs|wekafs|panfs|afs|9p|virtiofs|ocfs2|gfs2"
-    r"|fuse(\.(?!fuse-overlayfs).*)?"
+# Any other type counts as shared between hosts. To mistake a local one costs a repair that waits;
+# to mistake a shared one lets a repair cut a file that a job on another host is writing.
+_LOCAL_TYPES = frozenset(
+    {
+        *("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "bcachefs", "f2fs", "jfs", "reiserfs"),
+        *("nilfs2", "ubifs", "jffs2", "ecryptfs"),
+        *("vfat", "msdos", "exfat", "ntfs", "ntfs3", "fuseblk", "hfs", "hfsplus", "wslfs"),
+        *("tmpfs", "ramfs", "rootfs", "devtmpfs", "hugetlbfs"),
+        *("overlay", "overlayfs", "aufs", "fuse.fuse-overlayfs"),
+        *("squashfs", "erofs", "cramfs", "iso9660", "udf"),
+    }
 )
 
 
 class Mount(NamedTuple):
+    """A mounted filesystem, as /proc/self/mounts lists it."""
+
     type: str
     options: frozenset[str]
 
     @property
     def is_network(self) -> bool:
-        return bool(_NETWORK.fullmatch(self.type))
+        """Whether another host may be writing here: true unless the type is known to be local."""
+        return self.type not in _LOCAL_TYPES
 
 
 def mount_of(path: str) -> Mount:
