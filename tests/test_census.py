@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 
 import numpy as np
 import pytest
@@ -123,7 +122,10 @@ def test_an_earlier_runs_npz_is_replaced_unless_it_has_more(run, store):
         (lambda d: write(d / "mlp_chunk000001.npy", npy(np.zeros((5, 7), "f4"))), "disagree"),
         (lambda d: [path.unlink() for path in d.glob("*00000[12].npy")], "fields may be missing"),
         (lambda d: write(d / "_metadata.jsonl", b'{"a": 0}\noops\n{"a": 2}\n'), "line 2"),
-        (lambda d: shutil.copytree(d, d.with_name("l3_census_raw_abcdefgh")), "same .npz"),
+        (
+            lambda d: layer(d.parent, name="l3_census_raw_abcdefgh", fields=activations(15, 1)),
+            "same .npz",
+        ),
         (lambda d: (d / "link_chunk000000.npy").symlink_to("/etc/passwd"), "not a regular file"),
     ],
 )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from runstow.store.errors import FormatError, InputError, UnsupportedError
 from runstow.store.formats import npy
-from runstow.store.runs import jsonl
+from runstow.store.runs import attempts, jsonl
 from runstow.store.source import Source, open_file, read_small
 
 JOURNAL, METADATA, RUN_MANIFEST = "_metadata.jsonl", "_metadata.npy", "run_manifest.json"
@@ -25,6 +25,8 @@ CHUNK = re.compile(
 )
 LAYER = re.compile(r"l[0-9]+_census_raw")
 _RANDOM_SCRATCH = re.compile(rf"({LAYER.pattern})_[a-z0-9_]{{8}}")
+# What `tempfile.mkstemp` names the file that an extractor means to rename to a chunk.
+_TEMP = re.compile(r"tmp[a-z0-9_]{8}(\.tmp)?\.npy")
 _BETWEEN = re.compile(r"[ \t\r\n]*")
 
 
@@ -36,10 +38,22 @@ class NoRowsError(AmbiguousError):
     """No row is known to be complete."""
 
 
+class RetriedError(AmbiguousError):
+    """A retry wrote over an earlier attempt. Its own chunks hold the first `retry_rows` rows."""
+
+    def __init__(self, sign: str, retry_rows: int = 0) -> None:
+        super().__init__(
+            f"{sign}, as when a retry writes over an earlier attempt,"
+            " so its rows may not line up with the metadata"
+        )
+        self.retry_rows = retry_rows
+
+
 class Chunk(NamedTuple):
     path: str
     number: int
     header: npy.Header | None  # None if it is torn
+    mtime_ns: int
 
     @property
     def rows(self) -> int:
@@ -53,8 +67,24 @@ def output_name(scratch_name: str) -> str | None:
     return f"{stem.removesuffix('.npz')}.npz" if stem and stem != scratch_name else None
 
 
+def is_temp(name: str) -> bool:
+    return bool(_TEMP.fullmatch(name)) and not CHUNK.fullmatch(name)
+
+
 def is_scratch_file(name: str) -> bool:
-    return name in (JOURNAL, METADATA, FIELDS, "_metadata.tmp.npy") or bool(CHUNK.fullmatch(name))
+    if name in (JOURNAL, METADATA, FIELDS, "_metadata.tmp.npy"):
+        return True
+    return bool(CHUNK.fullmatch(name)) or is_temp(name)
+
+
+def clearing_order(paths: set[str], held: set[str]) -> list[str]:
+    """A scratch's files in an order in which, half cleared, it never looks like another run's.
+
+    The chunks that are not `held` elsewhere go first, then the metadata, then the other chunks.
+    """
+    lacking = sorted(paths - held)
+    chunks = [path for path in lacking if CHUNK.fullmatch(os.path.basename(path))]
+    return [*chunks, *sorted(set(lacking) - set(chunks)), *sorted(paths & held)]
 
 
 def expected_rows(folder: str) -> int | None:
@@ -73,6 +103,11 @@ class Scratch:
     metadata_rows: int = 0
     metadata_problem: str | None = None
     has_all_fields: bool = False
+    is_from_census_writer: bool = False
+    # The metadata is older than the attempt that wrote the chunks, and may describe other rows.
+    has_stale_metadata: bool = False
+    # The row at which the journal repeats itself from its start.
+    journal_restart: int | None = None
 
     def leading(self, name: str) -> list[Chunk]:
         """A field's chunks up to its first missing or torn one."""
@@ -100,6 +135,37 @@ class Scratch:
         return sorted({name for name, header in headers if header and header.dtype.hasobject})
 
     @property
+    def whole_chunks(self) -> set[str]:
+        return {chunk.path for chunks in self.chunks.values() for chunk in chunks if chunk.header}
+
+    def chunks_within(self, rows: int) -> set[str]:
+        """The chunks that lie wholly in the first `rows` rows. Pickles never count."""
+        paths = set()
+        for name in self.chunks.keys() - self.pickled:
+            end = 0
+            for chunk in self.leading(name):
+                end += chunk.rows
+                if end <= rows:
+                    paths.add(chunk.path)
+        return paths
+
+    def newest_ns(self) -> int:
+        times = [chunk.mtime_ns for chunks in self.chunks.values() for chunk in chunks]
+        if self.metadata_path:
+            times.append(os.lstat(self.metadata_path).st_mtime_ns)
+        return max(times, default=0)
+
+    def written(self) -> attempts.Fields:
+        return [
+            [attempts.Written(chunk.number, chunk.rows, chunk.mtime_ns) for chunk in chunks]
+            for chunks in self.chunks.values()
+        ]
+
+    @property
+    def rows_in_fields(self) -> int:
+        return min((sum(c.rows for c in self.leading(name)) for name in self.chunks), default=0)
+
+    @property
     def rows_seen(self) -> int:
         in_fields = (sum(chunk.rows for chunk in chunks) for chunks in self.chunks.values())
         return max([self.metadata_rows, *in_fields])
@@ -113,9 +179,7 @@ class Scratch:
             kinds = sorted({f"{header.dtype} {header.shape[1:]}" for header in headers})
             if len(kinds) > 1:
                 raise AmbiguousError(f"the chunks of {name} disagree: {' and '.join(kinds[:2])}")
-        in_fields = min(
-            (sum(c.rows for c in self.leading(name)) for name in self.chunks), default=0
-        )
+        in_fields = self.rows_in_fields
         if self.metadata_problem and self.metadata_rows < in_fields:
             raise AmbiguousError(self.metadata_problem)
         rows = min(in_fields, self.metadata_rows)
@@ -125,7 +189,36 @@ class Scratch:
             raise AmbiguousError(f"it is over the limit of {MAX_ROWS:,} rows")
         if self.metadata_path.endswith(JOURNAL) and not self.has_all_fields:
             raise NoRowsError("its writer died within the first chunk, so fields may be missing")
+        self._require_one_attempt(rows)
         return rows
+
+    def _require_one_attempt(self, rows: int) -> None:
+        is_extractors = not self.is_from_census_writer
+        written = self.written()
+        sign = attempts.find_retry(written, self.metadata_rows, has_fixed_batches=is_extractors)
+        if sign:
+            retry_rows = self._rows_before_stepping_back()
+            # A CensusWriter that resumes rewrites the chunk in which its rows end.
+            if is_extractors or rows > retry_rows:
+                raise RetriedError(sign, retry_rows)
+        if self.has_stale_metadata:
+            raise RetriedError(f"its {METADATA} is older than its chunks")
+        # A corpus may repeat itself, too. Then the chunks have a row for each line.
+        is_ahead = self.metadata_rows > rows
+        if is_extractors and is_ahead and self.journal_restart and self.journal_restart < rows:
+            raise RetriedError(f"its {JOURNAL} starts over after {self.journal_restart:,} rows")
+
+    def _rows_before_stepping_back(self) -> int:
+        """The fewest rows that a field has before its first step back in time, or else 0."""
+        found = []
+        for name in self.chunks:
+            rows = 0
+            for chunk, following in itertools.pairwise(self.leading(name)):
+                rows += chunk.rows
+                if following.mtime_ns < chunk.mtime_ns:
+                    found.append(rows)
+                    break
+        return min(found, default=0)
 
     def durable_rows(self) -> int:
         """For a writer that resumes. It starts over only if one chunk at most is lost."""
@@ -163,41 +256,94 @@ def read_scratch(path: str, names: Iterable[str]) -> Scratch:
         chunks, index = scratch.chunks.setdefault(match["field"], []), int(match["index"])
         scratch.has_all_fields |= index > 0
         if not match["temp"]:
-            chunks.append(Chunk(f"{path}/{name}", index, _chunk_header(f"{path}/{name}")))
+            chunks.append(_read_chunk(f"{path}/{name}", index))
     if FIELDS in names:
         with suppress(ValueError, TypeError, RecursionError):
             listed = json.loads(read_small(f"{path}/{FIELDS}"))
             scratch.chunks |= {name: [] for name in map(str, listed) if name not in scratch.chunks}
             scratch.has_all_fields = True
+            scratch.is_from_census_writer = True
     for name, chunks in scratch.chunks.items():
         chunks.sort(key=lambda chunk: chunk.number)
         if len({chunk.number for chunk in chunks}) < len(chunks):
             raise AmbiguousError(f"two chunks of {name} have the same number")
     if len(finals) > 1:
         raise AmbiguousError(f"it has several metadata files: {' and '.join(finals[:2])}")
-    for name in [*finals, *([JOURNAL] if JOURNAL in names else [])]:
-        scratch.metadata_path, scratch.metadata_rows = f"{path}/{name}", 0
-        try:
-            for _ in scratch.metadata():
-                scratch.metadata_rows += 1
-        except FormatError:
-            scratch.metadata_path, scratch.metadata_rows = None, 0
-            continue
-        except AmbiguousError as error:
-            scratch.metadata_problem = str(error)
-        break
+    journal = f"{path}/{JOURNAL}" if JOURNAL in names else None
+    if finals:
+        _use_metadata(scratch, f"{path}/{finals[0]}")
+    if scratch.metadata_path:
+        _check_age_of_metadata(scratch, scratch.metadata_path, journal)
+    elif journal:
+        _use_metadata(scratch, journal)
     return scratch
 
 
-def _chunk_header(path: str) -> npy.Header | None:
+def _use_metadata(scratch: Scratch, path: str) -> None:
+    """Count the rows in `path`. If it is torn, the scratch is left without metadata."""
+    scratch.metadata_path, scratch.metadata_rows = path, 0
+    first_row, first_repeat = None, None
     try:
-        with open_file(path) as source:
-            header = npy.read_header(source)
+        for row in scratch.metadata():
+            if first_row is None:
+                first_row = row
+            elif first_repeat is None and row == first_row:
+                first_repeat = scratch.metadata_rows
+            scratch.metadata_rows += 1
     except FormatError:
-        return None
+        scratch.metadata_path, scratch.metadata_rows = None, 0
+        return
+    except AmbiguousError as error:
+        scratch.metadata_problem = str(error)
+    if first_repeat and path.endswith(JOURNAL) and _starts_over(scratch, first_repeat):
+        scratch.journal_restart = first_repeat
+
+
+def _starts_over(scratch: Scratch, row: int) -> bool:
+    """Whether the metadata repeats itself from `row` on. One row that comes twice is chance."""
+    repeated = min(row, scratch.metadata_rows - row)
+    start = itertools.islice(scratch.metadata(), repeated)
+    again = itertools.islice(scratch.metadata(), row, row + repeated)
+    return repeated > 1 and all(one == other for one, other in zip(start, again, strict=False))
+
+
+def _check_age_of_metadata(scratch: Scratch, final: str, journal: str | None) -> None:
+    """An extractor writes its final metadata last, so an older one is an earlier attempt's."""
+    final_ns = os.lstat(final).st_mtime_ns
+    if scratch.newest_ns() - final_ns < attempts.RESTART_NS:
+        return
+    if journal is None or os.lstat(journal).st_mtime_ns <= final_ns:
+        scratch.has_stale_metadata = attempts.were_all_written_after(scratch.written(), final_ns)
+        return
+    retry = Scratch(scratch.path)
+    _use_metadata(retry, journal)
+    shared_rows = min(retry.metadata_rows, scratch.metadata_rows)
+    if not is_same_metadata(retry.metadata(), scratch.metadata(), shared_rows):
+        scratch.has_stale_metadata = True
+    elif retry.metadata_rows > shared_rows and retry.journal_restart is None:
+        _use_metadata(scratch, journal)
+
+
+def is_same_metadata(ours: Iterable[bytes], theirs: Iterable[bytes], rows: int) -> bool:
+    """Whether the first `rows` rows mean the same, as far as both go."""
+    pairs = zip(itertools.islice(ours, rows), theirs, strict=False)
+    return all(one == other or _canonical(one) == _canonical(other) for one, other in pairs)
+
+
+def _canonical(row: bytes) -> str:
+    return json.dumps(jsonl.DECODER.decode(row.decode()), sort_keys=True)
+
+
+def _read_chunk(path: str, number: int) -> Chunk:
+    with open_file(path) as source:
+        mtime_ns = source.status.st_mtime_ns
+        try:
+            header = npy.read_header(source)
+        except FormatError:
+            return Chunk(path, number, None, mtime_ns)
     if not header.shape:
         raise AmbiguousError(f"{os.path.basename(path)} is a scalar, and has no rows")
-    return header
+    return Chunk(path, number, header, mtime_ns)
 
 
 def _journal_rows(path: str) -> Iterator[bytes]:

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ from runstow.store import disk, pulse
 from runstow.store.errors import FormatError
 from runstow.store.formats import npy, npz
 from runstow.store.formats.zips import Zip, ZipWriter
-from runstow.store.runs import census, jsonl
-from runstow.store.runs.census import Chunk, Scratch
-from runstow.store.source import open_file
+from runstow.store.runs import census
+from runstow.store.runs.census import AmbiguousError, Chunk, NoRowsError, Scratch
+from runstow.store.source import hash_file, open_file
 
 _HALF = np.dtype("<f2")
 _DIGEST_BYTES = 10
@@ -133,10 +132,7 @@ def overlap(path: str, scratch: Scratch) -> Overlap:
         contained, agrees = set(), described is not None
         if described:
             ours, theirs = scratch.metadata(), census.metadata_rows(archive.open(census.METADATA))
-            pairs = zip(itertools.islice(ours, scratch.metadata_rows), theirs, strict=False)
-            agrees = all(
-                one == other or _canonical(one) == _canonical(other) for one, other in pairs
-            )
+            agrees = census.is_same_metadata(ours, theirs, scratch.metadata_rows)
         for name, chunks in scratch.chunks.items():
             header = headers.get(name)
             if header is None or not header.shape or header.dtype.hasobject:
@@ -165,8 +161,52 @@ def overlap(path: str, scratch: Scratch) -> Overlap:
     return Overlap(rows, set(headers), contained, agrees, halved)
 
 
-def _canonical(row: bytes) -> str:
-    return json.dumps(jsonl.DECODER.decode(row.decode()), sort_keys=True)
+def prefix_rows(scratch: Scratch) -> int:
+    """The rows that another scratch must have to stand in for this one, or AmbiguousError."""
+    try:
+        return scratch.rows()
+    except NoRowsError:
+        if scratch.metadata_rows:
+            return min(scratch.rows_in_fields, scratch.metadata_rows)
+        return scratch.rows_in_fields
+
+
+def is_prefix(short: Scratch, long: Scratch) -> bool:
+    """Whether `long` can be merged, and begins with all the complete rows of `short`."""
+    try:
+        rows = prefix_rows(short)
+        if rows > long.rows():
+            return False
+    except AmbiguousError:
+        return False
+    if not rows:
+        return True
+    if not short.chunks.keys() <= long.chunks.keys():
+        return False
+    if not census.is_same_metadata(
+        short.metadata(), long.metadata(), min(rows, short.metadata_rows)
+    ):
+        return False
+    for name in short.chunks:
+        if _field_digest(short, name, rows) != _field_digest(long, name, rows):
+            return False
+    return True
+
+
+def _field_digest(scratch: Scratch, name: str, rows: int) -> bytes:
+    """Stands for a field's dtype, shape and first `rows` rows, however they are chunked."""
+    hasher, dtype = blake3(), scratch.header(name).dtype
+    if not dtype.hasobject:
+        for block in _field(scratch, name, rows, dtype):
+            hasher.update(block)
+            pulse.beat()
+        return hasher.digest()
+    # No pickle is run for this, so only equal files count as equal.
+    for chunk in scratch.leading(name):
+        if rows > 0:
+            hasher.update(hash_file(chunk.path).encode())
+        rows -= chunk.rows
+    return hasher.digest()
 
 
 def _chunk_digests(chunk: Chunk, stored: npy.Header) -> bytearray | None:

@@ -5,6 +5,7 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -14,9 +15,10 @@ from runstow.store.api import PathLike, Store
 from runstow.store.errors import ConflictError, InputError
 from runstow.store.formats import detect, npy, npz
 from runstow.store.formats.zips import Zip
-from runstow.store.runs import census, merge
+from runstow.store.runs import census, layers, merge
 from runstow.store.runs.census import FIELDS, JOURNAL, Scratch
 from runstow.store.source import open_file
+from runstow.store.text import count
 from runstow.store.writers import arrays
 from runstow.store.writers.tenancy import Tenancy
 
@@ -40,9 +42,8 @@ class CensusWriter:
         if not census.LAYER.fullmatch(stem := f"l{layer}_census_raw"):
             raise InputError(f"a layer's number is a whole number from 0, not {layer!r}")
         self._home = Tenancy(folder, stem, ref, store, made_from)
-        self._output, self._scratch = (
-            f"{self._home.folder}/{stem}{end}" for end in (".npz", ".tmp")
-        )
+        self._stem = f"{self._home.folder}/{stem}"
+        self._output, self._scratch = f"{self._stem}.npz", f"{self._stem}.tmp"
         self._chunk_rows, self._keep_dtype = chunk_rows, keep_dtype
         self._kinds: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._next_chunk: dict[str, int] = {}
@@ -134,70 +135,127 @@ class CensusWriter:
         if not self._durable:
             raise InputError("a layer without rows can't be finished")
         if os.path.isdir(self._scratch):
-            scratch = self._read_scratch()
+            scratch = _read_scratch(self._scratch)
             with self._home.replacing(self._output) as sink:
                 merge.write_npz(sink, scratch, self._durable, self._keep_dtype)
-            self._remove_scratch()
+            self._clear(scratch, scratch.chunks_within(self._durable))
         digest = self._home.publish(self._output, {"rows": self._durable})
         self._home.release()
         return digest
 
-    def _read_scratch(self) -> Scratch:
-        return census.read_scratch(self._scratch, os.listdir(self._scratch))
+    def _scratch_temp(self) -> str:
+        """One name for all scratches of the layer, so that the next writer finds what is left."""
+        return self._home.temp(f"{self._stem}.tmp")
 
-    def _remove_scratch(self) -> None:
-        """By way of a rename: a half-deleted scratch would look like a shorter run's."""
-        disk.rename(self._scratch, temp := self._home.temp(self._scratch))
+    def _clear(self, scratch: Scratch, held: set[str]) -> None:
+        """Remove a scratch. Whole chunks that are not `held` elsewhere go into the store first."""
+        lacking = sorted(scratch.whole_chunks - held)
+        message = f"set aside by a census writer from {scratch.path}"
+        copies = [self._home.store.put(path, message=message) for path in lacking]
+        if copies:
+            warnings.warn(
+                f"{scratch.path} had {count(len(copies), 'chunk')} with values that the layer"
+                f" lacks, now in the store as {', '.join(copy[:12] for copy in copies)}",
+                stacklevel=4,
+            )
+        names = os.listdir(scratch.path)
+        ours = {f"{scratch.path}/{name}" for name in names if _is_ours(name)}
+        if len(ours) < len(names):  # a person's own files stay
+            for path in census.clearing_order(ours, held):
+                disk.remove(path)
+            disk.sync_path(scratch.path)
+            return
+        # By way of a rename: a half-deleted scratch would look like a shorter run's.
+        temp = self._scratch_temp()
+        disk.rename(scratch.path, temp)
         disk.sync_path(self._home.folder)
         disk.remove(temp)
         disk.sync_path(self._home.folder)
 
     def _resume(self) -> None:
-        folder, name = os.path.split(self._output)
-        for path in (self._scratch, self._output):
-            self._home.temp(path)  # clears what a crash left under that name
-        found = [
-            n
-            for n in os.listdir(folder)
-            if census.output_name(n) == name and os.path.isdir(f"{folder}/{n}")
-        ]
-        if len(found) > 1:
-            raise ConflictError(
-                f"{' and '.join(sorted(found))} are both scratch for {name}; move one away"
-            )
-        if found and f"{folder}/{found[0]}" != self._scratch:
-            disk.rename_new(f"{folder}/{found[0]}", self._scratch)
-        disk.sync_path(folder)
-        scratch = self._read_scratch() if found else Scratch(self._scratch)
-        if scratch.pickled:
-            raise InputError(
-                f"{scratch.path} holds pickles; `runstow finalize --allow-pickle` merges them"
-            )
-        damage = detect.damage(self._output) if os.path.exists(self._output) else "absent"
-        if not found and damage not in (None, "absent"):
+        # Asking for a temp's name clears what a crash left under it.
+        self._scratch_temp()
+        self._home.temp(self._output)
+        disk.sync_path(self._home.folder)
+        paths = self._find_scratches()
+        output = self._whole_output(has_scratch=bool(paths))
+        try:
+            scratches = [_read_scratch(path) for path in paths]
+            choice = layers.choose(scratches, output)
+            source = choice.source or _better_than_output(choice, output)
+            rows = source.durable_rows() if source else 0
+        except census.AmbiguousError as error:
+            where = " and ".join(paths)
+            raise ConflictError(f"{where}: {error}; to start over, move it away") from None
+        for short, long in choice.prefixes:
+            if long is source:
+                _sync_scratch(long)
+                self._clear(short, short.chunks_within(merge.prefix_rows(short)))
+            else:
+                self._clear(short, self._held_for_good(short, output, choice))
+        for scratch in choice.merged:
+            if scratch is not source:
+                self._clear(scratch, self._held_for_good(scratch, output, choice))
+        if source:
+            self._cut_to(self._adopt(source), rows)
+            return
+        self._scratch = self._free_scratch_path()
+        if output:
+            self._durable = output.overlap(Scratch(self._scratch)).rows
+
+    def _find_scratches(self) -> list[str]:
+        """A folder in which only a person's own files are left is no scratch."""
+        folder, output_name = os.path.split(self._output)
+        paths = []
+        for name in sorted(os.listdir(folder)):
+            path = f"{folder}/{name}"
+            if census.output_name(name) != output_name or not os.path.isdir(path):
+                continue
+            inside = os.listdir(path)
+            if not inside or any(map(_is_ours, inside)):
+                paths.append(path)
+        return paths
+
+    def _whole_output(self, *, has_scratch: bool) -> layers.Output | None:
+        if not os.path.exists(self._output):
+            return None
+        damage = detect.damage(self._output)
+        if damage and not has_scratch:
             raise ConflictError(
                 f"{self._output} is damaged ({damage}); to start over, move it away"
             )
-        try:
-            if not damage and self._is_merged(scratch):
-                return self._remove_scratch() if found else None
-            if found:
-                self._cut_to(scratch, scratch.durable_rows())
-        except census.AmbiguousError as error:
-            raise ConflictError(f"{self._scratch}: {error}; to start over, move it away") from None
+        if damage:
+            return None
+        overlaps: dict[str, merge.Overlap] = {}
 
-    def _is_merged(self, scratch: Scratch) -> bool:
-        """Whether the .npz has all that the scratch has. If it has other rows and more, raise."""
-        merged = merge.overlap(self._output, scratch)
-        whole = {
-            chunk.path for chunks in scratch.chunks.values() for chunk in chunks if chunk.header
-        }
-        if whole <= merged.contained or (merged.agrees and scratch.durable_rows() <= merged.rows):
-            self._durable = merged.rows
-            return True
-        if scratch.durable_rows() < merged.rows:
-            raise census.AmbiguousError(f"{self._output} has more rows, of another run")
-        return False
+        def overlap(scratch: Scratch) -> merge.Overlap:
+            if scratch.path not in overlaps:
+                overlaps[scratch.path] = merge.overlap(self._output, scratch)
+            return overlaps[scratch.path]
+
+        return layers.Output(self._output, overlap, self._keep_dtype)
+
+    def _held_for_good(
+        self, scratch: Scratch, output: layers.Output | None, choice: layers.Choice
+    ) -> set[str]:
+        """The chunks that the .npz has, now durably; none if other rows are to replace it."""
+        if output is None or choice.source:
+            return set()
+        disk.sync_path(output.path)  # the extractor does not
+        return output.held_chunks(scratch)
+
+    def _free_scratch_path(self) -> str:
+        usual = f"{self._stem}.tmp"
+        return f"{self._stem}_{disk.random_id()[:8]}" if os.path.lexists(usual) else usual
+
+    def _adopt(self, scratch: Scratch) -> Scratch:
+        """Go on in this scratch, under the usual name if that is free."""
+        if os.path.lexists(self._scratch):
+            self._scratch = scratch.path
+            return scratch
+        disk.rename_new(scratch.path, self._scratch)
+        disk.sync_path(self._home.folder)
+        return _read_scratch(self._scratch)
 
     def _cut_to(self, scratch: Scratch, rows: int) -> None:
         """Leave just the durable rows. The journal goes first, as a row needs its line."""
@@ -212,28 +270,36 @@ class CensusWriter:
             with self._home.replacing(f"{self._scratch}/{FIELDS}") as sink:
                 sink.write(json.dumps(sorted(scratch.chunks)).encode())
         keep = {JOURNAL, FIELDS}
+        too_long = []
         for name in scratch.chunks if rows else ():
             header, left = scratch.header(name), rows
             self._kinds[name] = (header.dtype, header.shape[1:])
             for chunk in scratch.leading(name):
                 if left <= 0:
                     break
-                if left < chunk.rows and chunk.header:
-                    with open_file(chunk.path) as source, self._home.replacing(chunk.path) as sink:
-                        sink.write(npy.header_bytes(header.dtype, (left, *header.shape[1:])))
-                        sink.write_each(npy.row_blocks(source, chunk.header, left))
+                if left < chunk.rows:
+                    too_long.append((chunk, left))
                 disk.sync_path(chunk.path)  # the extractor does not
                 keep.add(os.path.basename(chunk.path))
                 self._next_chunk[name], left = chunk.number + 1, left - chunk.rows
         for name in sorted(set(os.listdir(self._scratch)) - keep):
-            if census.is_scratch_file(name) or name.startswith(disk.TEMP_PREFIX):
+            if _is_ours(name):
                 disk.remove(f"{self._scratch}/{name}")
         disk.sync_path(self._scratch)
+        # Last: a rewritten chunk that is followed by older ones would look like a retry's.
+        for chunk, left in too_long:
+            self._shorten(chunk, left)
         self._durable = rows
+
+    def _shorten(self, chunk: census.Chunk, rows: int) -> None:
+        with open_file(chunk.path) as source, self._home.replacing(chunk.path) as sink:
+            header = npy.read_header(source)
+            sink.write(npy.header_bytes(header.dtype, (rows, *header.shape[1:])))
+            sink.write_each(npy.row_blocks(source, header, rows))
 
     def _reopen(self, kinds: Mapping[str, tuple[np.dtype[Any], tuple[int, ...]]]) -> None:
         """Turn an .npz, such as the agent makes of a dead layer, back into a first chunk."""
-        temp = self._home.temp(self._scratch)
+        temp = self._scratch_temp()
         with open_file(self._output) as source:
             archive = Zip(source)
             headers = {name: h for name, h in npz.headers(archive).items() if name != "_metadata"}
@@ -263,6 +329,43 @@ class CensusWriter:
         disk.rename_new(temp, self._scratch)
         disk.sync_path(self._home.folder)
         self._next_chunk = dict.fromkeys(kinds, 1)
+
+
+def _is_ours(name: str) -> bool:
+    return census.is_scratch_file(name) or name.startswith(disk.TEMP_PREFIX)
+
+
+def _read_scratch(path: str) -> Scratch:
+    scratch = census.read_scratch(path, os.listdir(path))
+    if scratch.pickled:
+        raise InputError(f"{path} holds pickles; `runstow finalize --allow-pickle` merges them")
+    return scratch
+
+
+def _sync_scratch(scratch: Scratch) -> None:
+    """The extractor does not sync its chunks, and these are to become the only copy."""
+    for path in sorted(scratch.whole_chunks):
+        disk.sync_path(path)
+    if scratch.metadata_path:
+        disk.sync_path(scratch.metadata_path)
+    disk.sync_path(scratch.path)
+
+
+def _better_than_output(choice: layers.Choice, output: layers.Output | None) -> Scratch | None:
+    """A scratch that gives the very rows of the .npz, and has an unfinished batch as well.
+
+    The job redoes that batch, so going on from there needs nothing to be set aside.
+    """
+    if output is None:
+        return None
+    for scratch in choice.merged:
+        overlap = output.overlap(scratch)
+        is_same_run = overlap.agrees and overlap.fields == scratch.chunks.keys()
+        if is_same_run and not scratch.whole_chunks <= overlap.contained:
+            with suppress(census.AmbiguousError):
+                if scratch.rows() == overlap.rows:
+                    return scratch
+    return None
 
 
 def _strict_line(row: Any) -> bytes:

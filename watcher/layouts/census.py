@@ -1,12 +1,12 @@
 """Census layers: scratch directories of chunks that their extractor never merged."""
 
+import functools
 import os
-from contextlib import suppress
 from typing import Any
 
 from runstow.store import disk
 from runstow.store.errors import UnsupportedError
-from runstow.store.runs import census, merge
+from runstow.store.runs import census, layers, merge
 from runstow.store.runs.census import AmbiguousError, Scratch
 from runstow.store.text import count, shell_word
 from runstow.watcher import repairs
@@ -14,8 +14,6 @@ from runstow.watcher.findings import Action, Artifact, Discard, Finding, SetAsid
 from runstow.watcher.folders import Folder
 from runstow.watcher.layouts import loose
 from runstow.watcher.site import Site
-
-_CLOCK_SLACK_NS = 60 * 10**9
 
 
 def claim(site: Site, free: set[str]) -> set[str]:
@@ -56,10 +54,7 @@ def _layer(site: Site, output: str, folders: list[Folder]) -> Unit:
     if output in site.files and not site.mode.finalize:
         unit.artifacts = loose.tensor_file(site, output).artifacts
     try:
-        if len(folders) > 1:
-            others = " and ".join(folder.name for folder in folders[1:])
-            raise AmbiguousError(f"{others} would give the same .npz; move away all but one")
-        unit.findings = _findings(site, output, folders[0])
+        unit.findings = _findings(site, output, folders)
     except (AmbiguousError, UnsupportedError, PermissionError) as error:
         why = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else str(error)
         finding = Finding(
@@ -71,74 +66,98 @@ def _layer(site: Site, output: str, folders: list[Folder]) -> Unit:
     return unit
 
 
-def _findings(site: Site, output: str, folder: Folder) -> list[Finding]:
-    if odd := [n for n in [*folder.others, *folder.dirs] if census.is_scratch_file(n)]:
-        raise AmbiguousError(f"{odd[0]} is not a regular file")
+def _findings(site: Site, output: str, folders: list[Folder]) -> list[Finding]:
+    for folder in folders:
+        for name in [*folder.others, *folder.dirs]:
+            if census.is_scratch_file(name):
+                raise AmbiguousError(f"{name} is not a regular file")
     if output not in site.files and os.path.lexists(output):
         raise AmbiguousError(f"{os.path.basename(output)} is not a regular file")
-    scratch = census.read_scratch(folder.path, folder.files)
-    if output in site.files and not site.damage(output):
-        contained = _compare(site, output, folder, scratch)
-        if contained is not None:
-            return _clearing(site, output, folder, contained)
-    if scratch.pickled and not site.mode.allow_pickle:
+    scratches = [census.read_scratch(folder.path, folder.files) for folder in folders]
+    if site.mode.allow_pickle:
+        for scratch in scratches:
+            merge.find_torn_pickles(scratch)
+    existing = _whole_output(site, output, scratches)
+    findings = []
+    if not existing and all(map(_has_only_temps, folders)):
+        for folder in folders:
+            findings += _clearing(site, output, folder.path, set())
+        return findings
+    choice = layers.choose(scratches, existing, functools.partial(_is_prefix, site))
+    if choice.source:
+        findings = _merging(site, output, choice.source, choice)
+    elif existing:
+        for scratch in [*(short for short, _ in choice.prefixes), *choice.merged]:
+            findings += _clearing(site, output, scratch.path, existing.held_chunks(scratch))
+    if findings and f"{output}.partial" in site.files:
+        findings[-1].actions.insert(0, SetAside(f"{output}.partial"))
+    return findings
+
+
+def _has_only_temps(folder: Folder) -> bool:
+    names = [name for name in folder.files if census.is_scratch_file(name)]
+    return bool(names) and all(map(census.is_temp, names))
+
+
+def _merging(site: Site, output: str, source: Scratch, choice: layers.Choice) -> list[Finding]:
+    """Publish `source`, and clear each scratch of the layer."""
+    if source.pickled and not site.mode.allow_pickle:
         raise AmbiguousError(
-            f"{scratch.pickled[0]} holds Python objects, and no pickle is run unasked"
+            f"{source.pickled[0]} holds Python objects, and no pickle is run unasked"
         )
-    merge.find_torn_pickles(scratch)
-    rows, contained = scratch.rows(), set()
-    for name in scratch.chunks.keys() - scratch.pickled:
-        end = 0
-        for chunk in scratch.leading(name):
-            contained |= {chunk.path} if (end := end + chunk.rows) <= rows else set()
-    return [_publishing(site, output, scratch, rows), *_clearing(site, output, folder, contained)]
+    rows = source.rows()
+    is_alone = not (choice.prefixes or choice.merged)
+    # An earlier run's scratch goes before its .npz does: else it would look like a later run's.
+    earlier = [short for short, long in choice.prefixes if long is not source] + choice.merged
+    findings = []
+    for scratch in earlier:
+        findings += _clearing(site, output, scratch.path, set())
+    findings.append(_publishing(site, output, source, rows, is_alone=is_alone))
+    # The source goes last: as long as it is there, it shows that the shorter ones are not needed.
+    for short, long in choice.prefixes:
+        if long is source:
+            held = short.chunks_within(merge.prefix_rows(short))
+            findings += _clearing(site, output, short.path, held)
+    return findings + _clearing(site, output, source.path, source.chunks_within(rows))
 
 
-def _compare(site: Site, output: str, folder: Folder, scratch: Scratch) -> set[str] | None:
-    """The chunks that a whole .npz holds, if it is to stay; None if it is to be rebuilt."""
+def _files_in(site: Site, scratch_path: str) -> list[str]:
+    folder = site.folder.sub(os.path.basename(scratch_path))
+    return [folder.at(name) for name in folder.files]
 
+
+def _is_prefix(site: Site, short: Scratch, long: Scratch) -> bool:
+    what = f"prefix of {os.path.basename(long.path)} (pickles {site.mode.allow_pickle})"
+    paths = [short.path, *_files_in(site, short.path), *_files_in(site, long.path)]
+    return site.once(what, paths, lambda: merge.is_prefix(short, long))
+
+
+def _whole_output(site: Site, output: str, scratches: list[Scratch]) -> layers.Output | None:
+    if output not in site.files or site.damage(output):
+        return None
+    overlap = functools.partial(_overlap, site, output)
+    is_their_merge = functools.partial(_is_made_from, site, output, scratches)
+    return layers.Output(output, overlap, site.watch.keep_dtype, is_their_merge)
+
+
+def _overlap(site: Site, output: str, scratch: Scratch) -> merge.Overlap:
     def measure() -> list[Any]:
         rows, fields, contained, agrees, halved = merge.overlap(output, scratch)
         return [rows, sorted(fields), sorted(contained), agrees, sorted(halved)]
 
-    paths = [output, *map(folder.at, folder.files)]
-    its_rows, its_fields, contained, agrees, halved = site.once("overlap", paths, measure)
-    whole = {chunk.path for chunks in scratch.chunks.values() for chunk in chunks if chunk.header}
-    is_all_there, has_fields = whole <= set(contained), set(its_fields) == scratch.chunks.keys()
-    if site.watch.keep_dtype and halved:
-        contained = set(contained) - set(halved)
-        with suppress(AmbiguousError):
-            if agrees and has_fields and scratch.rows() >= its_rows:
-                return None
-    if is_all_there:
-        return set(contained)
-    try:
-        rows, name = scratch.rows(), os.path.basename(output)
-    except census.NoRowsError:
-        if agrees and _is_made_from(site, output, folder):  # its first chunks were cleared
-            return set(contained)
-        raise
-    if agrees and rows == its_rows and has_fields:
-        return set(contained)
-    if rows < its_rows or not set(its_fields) <= scratch.chunks.keys():
-        gives = f"{count(rows, 'row')} of {count(len(scratch.chunks), 'field')}"
-        has = f"{count(its_rows, 'row')} of {count(len(its_fields), 'field')}"
-        raise AmbiguousError(f"it gives {gives}, but {name} has {has} from another run")
-    newest_ns = max(status.st_mtime_ns for status in folder.files.values())
-    is_later = site.files[output].st_mtime_ns > newest_ns + _CLOCK_SLACK_NS
-    # A rerun takes a new random name, so this scratch may be what an older run left behind.
-    if is_later and not agrees and not folder.name.endswith(".tmp"):
-        raise AmbiguousError(f"{name} is newer, and has other rows")
-    return None
+    what = f"overlap with {os.path.basename(scratch.path)}"
+    paths = [output, *_files_in(site, scratch.path)]
+    rows, fields, contained, agrees, halved = site.once(what, paths, measure)
+    return merge.Overlap(rows, set(fields), set(contained), agrees, set(halved))
 
 
-def _is_made_from(site: Site, output: str, folder: Folder) -> bool:
+def _is_made_from(site: Site, output: str, scratches: list[Scratch]) -> bool:
     history = repairs.of_site(site.root.open(), site.path) if site.root.exists() else []
     made = repairs.publication(history, output, site.files[output])
-    return bool(made and made.record["path"] == folder.path)
+    return bool(made and made.record["path"] in [scratch.path for scratch in scratches])
 
 
-def _publishing(site: Site, output: str, scratch: Scratch, rows: int) -> Finding:
+def _publishing(site: Site, output: str, scratch: Scratch, rows: int, *, is_alone: bool) -> Finding:
     keep_dtype, expected = site.watch.keep_dtype, census.expected_rows(site.path)
     dropped = scratch.rows_seen - rows
     is_partial = rows < (scratch.rows_seen if expected is None else expected)
@@ -168,20 +187,18 @@ def _publishing(site: Site, output: str, scratch: Scratch, rows: int) -> Finding
         [Write(output, produce, scratch.merged_bytes(rows, keep_dtype))],
         "mend" if is_new else "clear",
         details,
-        beside_writer=site.mode.finalize and is_new and rows == expected,
+        beside_writer=site.mode.finalize and is_new and is_alone and rows == expected,
     )
 
 
-def _clearing(site: Site, output: str, folder: Folder, contained: set[str]) -> list[Finding]:
-    known = {folder.at(name) for name in folder.files if census.is_scratch_file(name)}
-    # What the .npz lacks goes first, so that a half-cleared scratch never looks like another run's.
-    lacking = sorted(
-        known - contained, key=lambda path: (census.CHUNK.fullmatch(path) is None, path)
-    )
-    actions: list[Action] = [SetAside(path) for path in lacking]
-    actions += [Discard(path, output) for path in sorted(contained)]
-    actions += [SetAside(path) for path in [f"{output}.partial"] if path in site.files]
-    if len(known) == len(disk.list_names(folder.path)):
-        actions.append(SetAside(folder.path))
+def _clearing(site: Site, output: str, scratch_path: str, held: set[str]) -> list[Finding]:
+    """Delete the chunks that are `held` in the .npz, and set the scratch's other files aside."""
+    paths = _files_in(site, scratch_path)
+    known = {path for path in paths if census.is_scratch_file(os.path.basename(path))}
+    actions: list[Action] = []
+    for path in census.clearing_order(known, held):
+        actions.append(Discard(path, output) if path in held else SetAside(path))
+    if len(known) == len(disk.list_names(scratch_path)):
+        actions.append(SetAside(scratch_path))
     summary = f"clear the scratch of {os.path.basename(output)}"
-    return [Finding("census-clear", folder.path, summary, actions)] if actions else []
+    return [Finding("census-clear", scratch_path, summary, actions)] if actions else []
