@@ -75,6 +75,9 @@ def _print(shown: dict[str, Any]) -> None:
         (e.get("hash", "link")[:12], show_size(e.get("size", 0)), _entry(e)) for e in entries
     )
     output.table(listing, right=[1])
+    if shown.get("unread"):
+        output.line()
+        output.line(f"not read: {output.fit('; '.join(shown['unread']), 300)}")
 
 
 def _entry(entry: dict[str, Any]) -> str:
@@ -122,6 +125,8 @@ def diff(old: str, new: str, as_json: bool) -> None:
 def _describe(change: dict[str, Any]) -> str:
     if change["change"] == "container":
         return "all tensors and values are equal; only the container differs"
+    if (change["what"], change["change"]) == ("file", "not compared"):
+        return "the files may differ in parts that were not compared"
     if change["what"] == "tensor":
         sides = [
             f"{change[f'{s}_dtype']} {_shape(change[f'{s}_shape'])}"

@@ -1,5 +1,6 @@
 """Each parser, fed seeded mutations under a cap on memory and time: it answers, or refuses."""
 
+import collections
 import io
 import os
 import pickle
@@ -18,7 +19,7 @@ import scenes
 from helpers import IS_LONG, put, read, write
 
 from runstow.store import RunstowError, Store, records, trees
-from runstow.store.formats import detect, pickles
+from runstow.store.formats import detect, pickles, remainder
 from runstow.store.runs import census, jsonl
 from runstow.store.source import open_file
 from runstow.store.tensors import survey
@@ -98,6 +99,10 @@ def _tensor_file(path):
         detect.damage(str(path))
         with open_file(str(path)) as source:
             survey._file(source, check=True)
+            contents = detect.read_if_sound(source)
+            if contents:
+                remainder.read(source, contents)
+                remainder.digest_extras(source, contents)
 
     return parse
 
@@ -116,7 +121,10 @@ def test_torch_zips_and_their_pickles(in_memory, torch):
         "b": [torch.nn.Linear(1, 1).bfloat16()],
         "step": 1,
         "x": np.arange(2),
+        (1, 2): [collections.Counter("ab"), {1}, torch.eye(1).to_sparse()],
+        "q": torch.quantize_per_tensor(torch.ones(3), 1, 0, torch.quint4x2),
     }
+    state["a"].tag = torch.nn.Linear(1, 1).state_dict()
     _fuzz([whole := scenes.torch_bytes(state)], parse := _tensor_file(in_memory / "f.pt"))
     archive = zipfile.ZipFile(io.BytesIO(whole))
 

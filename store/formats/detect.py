@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.formats import leaves, npy, npz, safetensors, torchzip
+from runstow.store.formats import leaves, npy, npz, safetensors, torchzip, zips
 from runstow.store.formats.tensor import Contents
 from runstow.store.formats.zips import Zip
 from runstow.store.source import Source, open_file
@@ -14,13 +14,18 @@ def read(source: Source) -> Contents | None:
     """A file's tensors, going by its bytes; None if it is no tensor file. Reads headers only."""
     start = source.read(0, min(9, source.size))
     if start.startswith(npy.MAGIC):
-        return Contents("npy", [npy.as_tensor("array", npy.read_header(source))], {})
-    if start.startswith(b"PK"):
-        archive = Zip(source)
-        if torchzip.pickle_member(archive):
-            return torchzip.read(archive)
-        return npz.read(archive) if any(m.endswith(".npy") for m in archive.members) else None
-    return safetensors.read(source) if start[4:] == b"\0\0\0\0{" else None
+        return npy.read(source)
+    # Before the zips, because a safetensors header's length may happen to spell "PK".
+    if start[4:] == b"\0\0\0\0{":
+        return safetensors.read(source)
+    if not start.startswith(b"PK"):
+        return None
+    zips.refuse_joined(source)
+    archive = Zip(source)
+    archive.refuse_prefix()
+    if torchzip.pickle_member(archive):
+        return torchzip.read(archive)
+    return npz.read(archive) if any(m.endswith(".npy") for m in archive.members) else None
 
 
 def values_of(source: Source, contents: Contents) -> dict[str, Any]:
@@ -45,13 +50,15 @@ def check(path: str) -> Contents:
         if suffix == ".safetensors":
             return safetensors.read(source)
         if suffix == ".npy":
-            return Contents("npy", [npy.as_tensor("array", npy.read_header(source))], {})
+            return npy.read(source)
         start = source.read(0, min(8, source.size))
         if suffix != ".npz" and start.strip(b"\0") and not b"PK\x03\x04".startswith(start[:4]):
             # torch's format before 1.6 is a bare pickle, and others use these suffixes too.
             raise UnsupportedError("it is not a torch zip")
+        zips.refuse_joined(source)
         archive = Zip(source)
         archive.check_crcs()
+        archive.refuse_prefix()  # only now, or a damaged offset would pass for a prefix
         if suffix == ".npz":
             return npz.read(archive)
         return torchzip.read(archive)

@@ -11,7 +11,7 @@ import numpy as np
 
 from runstow.store import disk
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.formats.tensor import Tensor, is_shape
+from runstow.store.formats.tensor import Contents, Extra, Tensor, is_shape
 from runstow.store.source import Source
 
 MAGIC = b"\x93NUMPY"
@@ -98,9 +98,29 @@ def row_blocks(source: Source, header: Header, rows: int) -> Iterator[bytes]:
         )
 
 
-def as_tensor(name: str, header: Header, base: int = 0, member: str | None = None) -> Tensor:
+def read(source: Source) -> Contents:
+    header = read_header(source)
+    extras = []
+    end = end_of_array(header, source.size)
+    if end < source.size:  # as after a second np.save to one open file
+        extras.append(Extra("the bytes after the array", None, end))
+    return Contents("npy", [as_tensor("array", header, source.size)], {}, extras=tuple(extras))
+
+
+def end_of_array(header: Header, file_bytes: int) -> int:
+    """An array of objects is a pickle, which is taken to fill the rest of the file."""
+    return file_bytes if header.dtype.hasobject else header.offset + header.size
+
+
+def as_tensor(name: str, header: Header, file_bytes: int) -> Tensor:
     dtype, shape = header.dtype, header.shape
     label = dtype.name if dtype.isnative and dtype.kind in "biufcO" else dtype.str
+    if dtype.names:
+        label = str(dtype)
     strides = tuple(math.prod(shape[:i]) for i in range(len(shape))) if header.is_fortran else None
-    size = 0 if dtype.hasobject else header.size
-    return Tensor(name, label, shape, dtype.itemsize, base + header.offset, size, strides, member)
+    tensor = Tensor(name, label, shape, dtype.itemsize, header.offset, header.size, strides)
+    if dtype.hasobject:
+        return tensor._replace(size=0, packed_bytes=file_bytes - header.offset)
+    if dtype.names:
+        return tensor._replace(record_dtype=dtype)
+    return tensor

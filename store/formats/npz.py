@@ -2,7 +2,7 @@
 
 from runstow.store.errors import FormatError
 from runstow.store.formats import npy
-from runstow.store.formats.tensor import Contents
+from runstow.store.formats.tensor import Contents, Extra
 from runstow.store.formats.zips import Zip
 
 
@@ -20,10 +20,16 @@ def headers(archive: Zip) -> dict[str, npy.Header]:
 
 def read(archive: Zip) -> Contents:
     tensors = []
+    extras = archive.extras(member for member in archive.members if not member.endswith(".npy"))
     for name, header in headers(archive).items():
         member = f"{name}.npy"
+        member_bytes = archive.members[member].file_size
+        tensor = npy.as_tensor(name, header, member_bytes)
         if archive.is_compressed(member):
-            tensors.append(npy.as_tensor(name, header, member=member))
+            tensors.append(tensor._replace(member=member))
         else:
-            tensors.append(npy.as_tensor(name, header, archive.offset(member)))
-    return Contents("npz", tensors, {})
+            tensors.append(tensor._replace(offset=archive.offset(member) + tensor.offset))
+        end = npy.end_of_array(header, member_bytes)
+        if end < member_bytes:
+            extras.append(Extra(f"the bytes after the array in {member}", member, end))
+    return Contents("npz", tensors, {}, extras=tuple(extras))

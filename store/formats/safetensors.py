@@ -19,6 +19,8 @@ DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "F8_E8M0": "float8_e8m0fnu",
 }
+# Read, but not written.
+_READ_DTYPES = DTYPES | {"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"}
 
 
 def read(source: Source) -> Contents:
@@ -50,8 +52,11 @@ def _tensor(name: str, entry: dict[str, list[int]], base: int) -> Tensor:
     shape, (begin, end), code = entry["shape"], entry["data_offsets"], str(entry["dtype"])
     if not (is_shape(shape) and is_shape([begin, end]) and begin <= end):
         raise ValueError
-    # A dtype newer than this table is no damage; its bytes are just not interpreted.
-    dtype = DTYPES.get(code, code)
-    if dtype in ITEM_BYTES and math.prod(shape) * ITEM_BYTES[dtype] != end - begin:
+    size = end - begin
+    if code not in _READ_DTYPES:
+        # F4, F6 or a dtype newer than this table is no damage; its bytes are just not interpreted.
+        return Tensor(name, code, tuple(shape), 1, base + begin, size, packed_bytes=size)
+    dtype = _READ_DTYPES[code]
+    if math.prod(shape) * ITEM_BYTES[dtype] != size:
         raise ValueError
-    return Tensor(name, dtype, tuple(shape), ITEM_BYTES.get(dtype, 1), base + begin, end - begin)
+    return Tensor(name, dtype, tuple(shape), ITEM_BYTES[dtype], base + begin, size)

@@ -9,7 +9,7 @@ ITEM_BYTES = {
     **dict.fromkeys(["bool", "int8", "uint8", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"], 1),
     **dict.fromkeys(["float8_e4m3fnuz", "float8_e5m2fnuz"], 1),
     **dict.fromkeys(["int16", "uint16", "float16", "bfloat16"], 2),
-    **dict.fromkeys(["int32", "uint32", "float32"], 4),
+    **dict.fromkeys(["int32", "uint32", "float32", "complex32"], 4),
     **dict.fromkeys(["int64", "uint64", "float64", "complex64"], 8),
     "complex128": 16,
 }
@@ -30,10 +30,28 @@ class Tensor(NamedTuple):
     size: int
     strides: tuple[int, ...] | None = None
     member: str | None = None
+    is_big_endian: bool = False  # of a torch file; numpy has the byte order in its dtypes
+    packed_bytes: int | None = None  # for elements that take no fixed, whole number of bytes
+    record_dtype: Any = None  # numpy's dtype, if it has named fields
 
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def value_bytes(self) -> int:
+        """What the elements take. Unlike `size`, it counts no gaps, and counts each repeat."""
+        if self.packed_bytes is not None:
+            return self.packed_bytes
+        return self.elements * self.item_bytes
+
+
+class Extra(NamedTuple):
+    """Bytes that no reader interprets: those from `offset` on, in a zip member or in the file."""
+
+    label: str
+    member: str | None
+    offset: int = 0
 
 
 class Contents(NamedTuple):
@@ -41,6 +59,8 @@ class Contents(NamedTuple):
     tensors: list[Tensor]
     fields: dict[str, Any]
     opaque: tuple[str, ...] = ()  # top-level keys whose values are no plain data
+    extras: tuple[Extra, ...] = ()
+    unlisted_storages: int = 0  # of a torch file: those that hold none of `tensors`
 
 
 def is_shape(shape: object) -> bool:

@@ -12,6 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from runstow.store import disk
 from runstow.store.errors import FormatError, UnsupportedError
+from runstow.store.formats.tensor import Extra
 from runstow.store.source import Source, check_range, read_in_blocks
 
 MAX_DIRECTORY_BYTES = 32 << 20
@@ -20,6 +21,33 @@ _LOCAL = struct.Struct("<4s5H3I2H")
 _CENTRAL = struct.Struct("<4s6H3I5H2I")
 _UNKNOWN = 0xFFFFFFFF
 _UTF8, _ZIP64, _DATE_1980 = 0x800, 45, 0x21
+_END, _END_BYTES = b"PK\x05\x06", 22
+_ZIP64_END_BYTES = 56
+_ZIP64_LOCATOR = struct.Struct("<4sIQI")
+
+
+class NotOneZipError(UnsupportedError):
+    """The file ends in a zip, but that zip is only a part of it."""
+
+
+def refuse_joined(source: Source) -> None:
+    """Raise if the file is several of torch's zips, laid end to end.
+
+    zipfile would read only the last of them or, in some releases, call the file corrupt.
+    """
+    locator_at = source.size - _END_BYTES - _ZIP64_LOCATOR.size
+    if locator_at < 0:
+        return
+    magic, _, length, _ = _ZIP64_LOCATOR.unpack(source.read(locator_at, _ZIP64_LOCATOR.size))
+    last_start = locator_at - _ZIP64_END_BYTES - length
+    if magic != b"PK\x06\x07" or last_start < _END_BYTES:
+        return
+    seam = source.read(last_start - _END_BYTES, _END_BYTES + 4)
+    if seam.startswith(_END) and seam.endswith(b"PK\x03\x04"):
+        raise NotOneZipError(
+            "it is several zips laid end to end, like a .distcp shard of"
+            " torch.distributed.checkpoint"
+        )
 
 
 class _File(io.RawIOBase):
@@ -89,6 +117,26 @@ class Zip:
             most = info.compress_size * (MAX_EXPANSION if info.compress_type else 1)
             if info.file_size > most:
                 raise FormatError(f"its member {info.filename!r} claims more bytes than it has")
+
+    def refuse_prefix(self) -> None:
+        """Raise if other data comes before the zip, which zipfile passes over in silence."""
+        start = min((info.header_offset for info in self._file.infolist()), default=0)
+        if start > 0:
+            raise NotOneZipError(f"it is a zip with {start:,} bytes of other data before it")
+
+    def extras(self, unread_members: Iterable[str]) -> list[Extra]:
+        """The given members, less folders, and whatever follows the zip's end."""
+        found = [
+            Extra(f"the member {name}", name) for name in unread_members if not name.endswith("/")
+        ]
+        last_bytes = self.source.read(self.source.size - _END_BYTES, _END_BYTES)
+        if not last_bytes.startswith(_END):
+            # zipfile found the end record, so it lies within a comment's length of the end.
+            start = max(0, self.source.size - _END_BYTES - (1 << 16))
+            tail = self.source.read(start, self.source.size - start)
+            end = min(start + tail.rfind(_END) + _END_BYTES, self.source.size)
+            found.append(Extra("the bytes after the zip", None, end))
+        return found
 
     def offset(self, name: str) -> int:
         """Where a member's stored bytes begin."""

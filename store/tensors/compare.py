@@ -1,5 +1,6 @@
 """`diff`: the paths that differ between trees, and the tensors that differ between files."""
 
+import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from runstow.store import meta, objects, pulse
 from runstow.store.errors import InputError
-from runstow.store.formats import detect
+from runstow.store.formats import detect, remainder
 from runstow.store.formats.tensor import Contents, Tensor
 from runstow.store.root import Root
 from runstow.store.source import Source
@@ -31,19 +32,38 @@ def diff(root: Root, old: Node, new: Node) -> list[Change]:
         whole = {"what": "file", "name": new.name, "old_size": old.size, "new_size": new.size}
         if before is None or after is None:
             return [whole | {"change": "changed"}]
-        changes = list(_tensors(one, before, other, after))
+        tensor_changes = list(_tensors(one, before, other, after))
         held = [meta.to_json(detect.values_of(*side)) for side in ((one, before), (other, after))]
-    changes += _fields(*held)
-    # A safetensors header's metadata is part of the container; a pickle's values are not.
-    pickled: list[Change] = [
-        found if side.format == "torch" else {}
-        for found, side in zip(held, (before, after), strict=True)
-    ]
-    if pickled[0] == pickled[1] and all(
-        c["change"] == "same" for c in changes if c["what"] == "tensor"
-    ):
-        changes.append(whole | {"change": "container", "formats": [before.format, after.format]})
+        # A safetensors header's metadata is part of the container; a pickle's values are not.
+        pickled: list[dict[str, Any]] = [
+            fields if side.format == "torch" else {}
+            for fields, side in zip(held, (before, after), strict=True)
+        ]
+        value_changes = [*tensor_changes, *_fields(*pickled)]
+        verdict = _verdict({c["change"] for c in value_changes}, one, before, other, after)
+    changes = [*tensor_changes, *_fields(*held)]
+    if verdict:
+        changes.append(whole | {"change": verdict, "formats": [before.format, after.format]})
     return changes
+
+
+def _verdict(
+    found: set[str], one: Source, before: Contents, other: Source, after: Contents
+) -> str | None:
+    """What there is to say of two files as wholes, beyond the kinds of change `found` in them.
+
+    Names and fields are cut short for people to read, so that finding no change proves nothing.
+    "container" needs the proof that all else is equal too.
+    """
+    if remainder.digest_extras(one, before) != remainder.digest_extras(other, after):
+        return "not compared"
+    if found - {"same", "not compared"}:
+        return None
+    if "not compared" in found:
+        return "not compared"
+    if remainder.are_equal(remainder.read(one, before), remainder.read(other, after)):
+        return "container"
+    return "not compared"
 
 
 def _paths(root: Root, old: Node | None, new: Node | None, path: str) -> Iterator[Change]:
@@ -115,7 +135,7 @@ def _measure(one: Source, was: Tensor, other: Source, now: Tensor) -> tuple[floa
     with np.errstate(all="ignore"):
         for box in values.boxes(was, now.item_bytes):
             old_bits, new_bits = (reader.bits(box).reshape(-1) for reader in readers)
-            old, new = values.as_numpy(old_bits, was.dtype), values.as_numpy(new_bits, now.dtype)
+            old, new = values.decode(old_bits, was), values.decode(new_bits, now)
             is_numeric = old.dtype.kind in "biufc" and new.dtype.kind in "biufc"
             if was.dtype == now.dtype:
                 changed += int(np.count_nonzero(old_bits != new_bits))
@@ -140,9 +160,14 @@ def _squares(numbers: np.ndarray) -> float:
     return float(np.einsum("i,i", parts, parts))  # not dot, whose threads would compete with ours
 
 
+def _spelled(value: Any) -> str:
+    """Unlike ==, the text tells 1 from 1.0 and True, and 0.0 from -0.0."""
+    return json.dumps(value, sort_keys=True)
+
+
 def _fields(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
     for name in old | new:
-        if name not in old or name not in new or old[name] != new[name]:
+        if name not in old or name not in new or _spelled(old[name]) != _spelled(new[name]):
             change = "added" if name not in old else "removed" if name not in new else "changed"
             yield {
                 "what": "field",

@@ -7,11 +7,13 @@ import numpy as np
 from runstow.store import meta, objects, search
 from runstow.store.errors import InputError
 from runstow.store.formats import detect
-from runstow.store.formats.tensor import Tensor
+from runstow.store.formats.tensor import Contents, Tensor
+from runstow.store.formats.zips import NotOneZipError
 from runstow.store.root import Root
 from runstow.store.source import Source
 from runstow.store.specs import Found
 from runstow.store.tensors import values
+from runstow.store.text import count
 
 
 def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
@@ -31,7 +33,7 @@ def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
     if node.kind == "file":
         with objects.open_blob(root, node.hash) as source:
             return shown | _file(source, check)
-    shown |= {"entries": [], "problems": [], "checked": 0}
+    shown |= {"entries": [], "problems": [], "checked": 0, "unread": []}
     for path, member in objects.walk(root, node.hash):
         if member.type != "tree" or not member.size:
             facts = (
@@ -44,6 +46,7 @@ def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
             with objects.open_blob(root, member.hash) as source:
                 inner = _file(source, True)
             shown["problems"] += [f"{path}: {text}" for text in inner["problems"]]
+            shown["unread"] += [f"{path}: {text}" for text in inner.get("unread", ())]
             shown["checked"] += inner.get("checked", 0)
     return shown
 
@@ -51,6 +54,8 @@ def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
 def _file(source: Source, check: bool) -> dict[str, Any]:
     try:
         contents = detect.read(source)
+    except NotOneZipError as error:
+        return {"format": None, "problems": [], "unread": [f"its tensors, because {error}"]}
     except InputError as error:
         return {"format": None, "problems": [f"its tensors can't be read: {error}"]}
     if contents is None:
@@ -59,7 +64,7 @@ def _file(source: Source, check: bool) -> dict[str, Any]:
     for tensor in contents.tensors:
         facts = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
         flaws = _flaws(source, tensor) if check else {}
-        tensors.append(facts | {"size": tensor.elements * tensor.item_bytes} | flaws)
+        tensors.append(facts | {"size": tensor.value_bytes} | flaws)
         if flaws.get("nan") or flaws.get("inf"):
             problems.append(
                 f"{tensor.name} has {flaws['nan']:,} NaN and {flaws['inf']:,} infinite values"
@@ -70,6 +75,7 @@ def _file(source: Source, check: bool) -> dict[str, Any]:
         "format": contents.format,
         "tensors": tensors,
         "fields": meta.to_json(detect.values_of(source, contents)),
+        "unread": _unread(contents),
     }
     fields = [t for t in contents.tensors if t.name != "_metadata" and t.shape]
     if contents.format == "npz" and fields and any(t.name == "_metadata" for t in contents.tensors):
@@ -77,12 +83,20 @@ def _file(source: Source, check: bool) -> dict[str, Any]:
     return shown | {"problems": problems, "checked": sum("nan" in facts for facts in tensors)}
 
 
+def _unread(contents: Contents) -> list[str]:
+    """The parts of a file that neither its tensors nor its fields account for."""
+    parts = [extra.label for extra in contents.extras]
+    if contents.unlisted_storages:
+        parts.insert(0, f"{count(contents.unlisted_storages, 'storage')} of no listed tensor")
+    return parts
+
+
 def _flaws(source: Source, tensor: Tensor) -> dict[str, Any]:
     if not values.is_readable(tensor):
         return {}
     reader, nan, infinite, is_zero = values.Reader(source, tensor), 0, 0, bool(tensor.elements)
     for box in values.boxes(tensor):
-        numbers = values.as_numpy(reader.bits(box), tensor.dtype)
+        numbers = values.decode(reader.bits(box), tensor)
         if numbers.dtype.kind not in "biufc":
             return {}
         is_zero = is_zero and not numbers.any()

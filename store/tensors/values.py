@@ -13,7 +13,7 @@ import numpy as np
 from runstow.store.errors import InputError, NotFoundError, UnsupportedError
 from runstow.store.formats import detect
 from runstow.store.formats.tensor import ITEM_BYTES, Tensor
-from runstow.store.formats.zips import Zip
+from runstow.store.formats.zips import NotOneZipError, Zip
 from runstow.store.source import Source
 
 Box = tuple[range, ...]
@@ -30,7 +30,9 @@ _FLOAT8 = {
 
 def is_readable(tensor: Tensor) -> bool:
     """Not pickled objects, nor a dtype that is unknown here, nor a broadcast of absurd size."""
-    is_known = tensor.dtype in ITEM_BYTES or _is_numpys(tensor)
+    if tensor.packed_bytes is not None:
+        return False
+    is_known = tensor.dtype in ITEM_BYTES or tensor.record_dtype is not None or _is_numpys(tensor)
     return is_known and tensor.item_bytes > 0 and tensor.elements <= (1 << 24) + 1024 * tensor.size
 
 
@@ -59,7 +61,7 @@ class Reader:
         self._bits = np.dtype(f"<u{item}" if item in (1, 2, 4, 8) else f"V{item}")
 
     def bits(self, box: Box) -> np.ndarray:
-        """The elements in `box`, uninterpreted."""
+        """The elements in `box`, uninterpreted. Those of a torch file are made little-endian."""
         shape, item = tuple(map(len, box)), self._tensor.item_bytes
         if not all(shape):
             return np.empty(shape, self._bits)
@@ -78,6 +80,10 @@ class Reader:
         for block in self._source.blocks(self._tensor.offset + first * item, span * item):
             flat[at : at + len(block)] = np.frombuffer(block, np.uint8)
             at += len(block)
+        if self._tensor.is_big_endian:
+            # The two halves of a complex number are swapped each in its own place.
+            width = item // 2 if self._tensor.dtype.startswith("complex") else item
+            flat.view(f"u{width}").byteswap(inplace=True)
         strides = [
             stride * item if n > 1 else 0 for n, stride in zip(shape, self._strides, strict=True)
         ]
@@ -111,8 +117,18 @@ def _boxes(shape: tuple[int, ...], item_bytes: int) -> Iterator[Box]:
         )
 
 
+def decode(bits: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """The values that a Reader's bits stand for."""
+    if tensor.record_dtype is not None:
+        return np.asarray(bits.view(tensor.record_dtype))
+    return as_numpy(bits, tensor.dtype)
+
+
 def as_numpy(bits: np.ndarray, dtype: str) -> np.ndarray:
-    """numpy has no bfloat16 and no 8-bit floats: they become float32, which holds them exactly."""
+    """numpy lacks bfloat16, 8-bit floats and complex32: they are widened, which is exact."""
+    if dtype == "complex32":
+        halves = bits.reshape(-1).view("<f2")
+        return halves.astype("<f4").view("<c8").reshape(bits.shape)
     if dtype == "bfloat16":
         wide = bits.astype("<u4")
         wide <<= 16
@@ -136,7 +152,11 @@ def _float8_table(dtype: str) -> np.ndarray:
 
 
 def choose(source: Source, spec: str, name: str | None) -> Tensor:
-    if not (contents := detect.read(source)):
+    try:
+        contents = detect.read(source)
+    except NotOneZipError as error:
+        raise UnsupportedError(f"the tensors of {spec} are not read: {error}") from None
+    if not contents:
         raise InputError(f"{spec} is no safetensors, torch, npy or npz file")
     tensors = {tensor.name: tensor for tensor in contents.tensors}
     if name is None and len(tensors) == 1:
@@ -159,12 +179,14 @@ def load(source: Source, tensor: Tensor, rows: slice | range | None, framework: 
         box = (box[0][rows.start : rows.stop], *box[1:])
     bits = Reader(source, tensor).bits(box)
     if framework == "numpy":
-        return as_numpy(bits, tensor.dtype)
+        return decode(bits, tensor)
     import torch
 
-    if tensor.dtype == "bfloat16" or tensor.dtype in _FLOAT8:
+    if tensor.dtype in ("bfloat16", "complex32") or tensor.dtype in _FLOAT8:
         return torch.from_numpy(bits.view(f"i{tensor.item_bytes}")).view(
             getattr(torch, tensor.dtype)
         )
-    values = bits.view(tensor.dtype)
+    values = decode(bits, tensor)
+    if values.dtype.kind not in "biufc":
+        raise UnsupportedError(f"{tensor.name!r} holds {tensor.dtype} values, which torch lacks")
     return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
