@@ -54,14 +54,16 @@ def pull(url: str | None, prefix: str, refs_only: bool, as_json: bool) -> None:
 @click.argument("url", required=False)
 @click.option("--unset", is_flag=True, help="Forget it.")
 def remote(url: str | None, unset: bool) -> None:
-    """Show or set where missing content is fetched from.
+    """Show or set the remote that is pushed to and fetched from.
 
-    $RUNSTOW_REMOTE goes before what is recorded here.
+    A running agent or `run` follows the change. For a path, this also accepts the store that is
+    there now, or a new one, in place of the one that was. $RUNSTOW_REMOTE goes before what is
+    recorded here.
     """
     if url and unset:
         raise click.UsageError("give a URL or --unset, not both")
     if url or unset:
-        origin.configure(options.root(), url)
+        origin.choose(options.root(), url)
     elif found := origin.configured(options.root()):
         origin.require_no_secret(found)
         output.line(found)

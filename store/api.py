@@ -18,7 +18,7 @@ from runstow.store.entry import Entry, Move
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.records import Record
 from runstow.store.refs import Ref
-from runstow.store.remotes import origin, progress
+from runstow.store.remotes import origin
 from runstow.store.root import GRACE_SECONDS, Root
 from runstow.store.trees import Node
 
@@ -334,26 +334,26 @@ class Store:
 
     def push(self, url: str | None = None, prefix: str = "") -> "Transferred":
         """Send what the remote lacks of the refs whose names start with `prefix`."""
-        from runstow.store.remotes import ends, transfer
+        from runstow.store.remotes import places, transfer
 
         root, url = self._root.open(), self._url(url)
-        remote = ends.open_end(url, create=True, local=root)
-        if prefix or url != origin.configured(root):
-            return transfer.push(root, remote, prefix)
-        started, result = progress.begin(root, url), transfer.push(root, remote)
-        progress.end(root, started, next(iter(result.problems), None))
-        return result
+        if prefix or not places.is_same(url, origin.configured(root)):
+            return transfer.push(root, url, prefix).sent
+        return transfer.push_and_report(root, url).sent
 
     def pull(
         self, url: str | None = None, prefix: str = "", *, refs_only: bool = False
     ) -> "Transferred":
         """Fetch what this store lacks. With `refs_only`, content comes when it is asked for."""
-        from runstow.store.remotes import ends, transfer
+        from runstow.store.remotes import ends, places, transfer
 
-        remote = ends.open_end(url := self._url(url), create=False)
-        result = transfer.pull(self._root.create(), remote, prefix, refs_only)
-        if refs_only and not origin.configured(self._root):
-            origin.configure(self._root, url)
+        root, url = self._root, self._url(url)
+        remote = ends.open_source(root, url)
+        result = transfer.pull(root.create(), remote, prefix, refs_only)
+        if refs_only and not origin.configured(root):
+            origin.record(root, origin.Setting(url))
+        if isinstance(remote, ends.StoreEnd) and places.is_same(url, origin.configured(root)):
+            places.remember(root, url, remote.root)
         return result
 
     def _url(self, url: str | None) -> str:

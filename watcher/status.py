@@ -38,9 +38,12 @@ def status(root: Root) -> dict[str, Any]:
         problems.append(
             f"the store has damage in {count(len(damaged), 'place')}; run `runstow verify --repair`"
         )
-    if push := progress.read(root) or None:
-        push["lag_seconds"] = time.time() - push["behind_since"] if push.get("behind_since") else 0
-        problems += [f"pushing fails: {push['error']}"] if push.get("error") else []
+    push = progress.read(root) or None
+    if push:
+        behind_since = push.get("behind_since")
+        push["lag_seconds"] = max(0, time.time() - behind_since) if behind_since else 0
+        if push.get("error"):
+            problems.append(f"pushing fails: {push['error']}")
     return {
         "push": push,
         "store": root.path,

@@ -2,18 +2,27 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Protocol
-from urllib.parse import unquote, urlsplit
 
 from runstow.store import disk, names, objects, records, refs, trees
 from runstow.store.batch import Batch
-from runstow.store.errors import ConflictError, DamageError, InputError, NotFoundError
+from runstow.store.errors import (
+    ConflictError,
+    DamageError,
+    InputError,
+    NotFoundError,
+    RunstowError,
+    describe,
+)
 from runstow.store.packs import pieces, recipes
 from runstow.store.refs import Ref
+from runstow.store.remotes import origin, places
 from runstow.store.root import Root, path_key
 from runstow.store.source import FileSource, Source, digest_of, open_file
+from runstow.store.text import shell_word
 
 # Takes an area, a hash, the object's bytes, and for a piece, its base.
 Receiver = Callable[[str, str, Source, str | None], None]
@@ -89,32 +98,65 @@ def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
     return found[::-1]
 
 
-def open_end(url: str, create: bool, local: Root | None = None) -> End:
-    """A path or a file:// URL is another store; all else is object storage."""
-    if re.match("[A-Za-z][A-Za-z0-9+]*://", url) and not url.startswith("file://"):
-        try:
-            from runstow.store.remotes.bucket import Bucket
-        except ModuleNotFoundError:
-            raise InputError(
-                "object storage needs the extra: pip install 'runstow[remote]'"
-            ) from None
-        return Bucket(url)
-    root = Root(local_path(url))
-    if local and names.is_within(os.path.dirname(root.path), local.path):
+def open_source(local: Root, url: str) -> End:
+    """The remote that `local` pulls or fetches from."""
+    if not places.is_path(url):
+        return _open_bucket(url)
+    remote = places.open_store(local, url)
+    if remote is None:
+        remote = Root(places.local_path(url)).open()  # which says that there is no store
+    # A reader may have no right to write, and a first pull has no store yet.
+    with suppress(OSError, RunstowError):
+        if places.is_same(url, origin.configured(local)):
+            places.remember(local.open(), url, remote)
+    return StoreEnd(remote)
+
+
+def open_target(local: Root, url: str, unattended: bool) -> End:
+    """The remote that `local` pushes to. A store is made there only if there never was one."""
+    if not places.is_path(url):
+        return _open_bucket(url)
+    path = Root(places.local_path(url)).path
+    if names.is_within(os.path.dirname(path), local.path):
         raise InputError(f"{url} is inside the store")
-    if create and not root.exists() and not url.startswith(("/", ".", "~", "file://")):
+    remote = places.open_store(local, url)
+    if remote is None:
+        _require_place_for_new_store(local, url, path, unattended)
+        remote = Root(path).create(shared=_is_group_folder(path))
+    try:
+        places.remember(local, url, remote)
+    except (OSError, RunstowError) as error:
+        if unattended:
+            raise
+        # A store that can only be read can still be pushed.
+        warnings.warn(f"the store at {path} can't be remembered: {describe(error)}", stacklevel=4)
+    return StoreEnd(remote)
+
+
+def _require_place_for_new_store(local: Root, url: str, path: str, unattended: bool) -> None:
+    if not url.startswith(("/", ".", "~", "file://")):
         raise InputError(f"{url} is no URL and no store; to make a store there, write ./{url}")
-    return StoreEnd(root.create(shared=_is_group_folder(root.path)) if create else root.open())
-
-
-def local_path(url: str) -> str:
-    if not url.startswith("file://"):
-        return url
-    if urlsplit(url).netloc not in ("", "localhost"):
-        raise InputError(
-            f"{url} names a host; a local path takes three slashes, as in file:///mnt/x"
+    parent = os.path.dirname(path)
+    if unattended and not os.path.isdir(parent):
+        raise places.WrongStoreError(
+            f"there is no directory {parent}; mount its disk,"
+            f" or run `runstow push {shell_word(url)}` to make a store there"
         )
-    return unquote(url[url.index("/", 7) :] if "/" in url[7:] else "/", errors="surrogateescape")
+    if places.may_have_held_store(local, url):
+        if unattended:
+            raise places.WrongStoreError(
+                f"there is no store at {path}; mount its disk,"
+                f" or run `runstow remote {shell_word(url)}` to accept a new store there"
+            )
+        warnings.warn(f"there is no store at {path}, so a new one is made", stacklevel=5)
+
+
+def _open_bucket(url: str) -> End:
+    try:
+        from runstow.store.remotes.bucket import Bucket
+    except ModuleNotFoundError:
+        raise InputError("object storage needs the extra: pip install 'runstow[remote]'") from None
+    return Bucket(url)
 
 
 def _is_group_folder(path: str) -> bool:

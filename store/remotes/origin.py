@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from typing import TYPE_CHECKING
+import warnings
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from runstow.store import disk, objects
 from runstow.store.errors import DamageError, InputError, NotFoundError
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from runstow.store.remotes.ends import End
 
 _FILE = "remote.json"
+_AGENTS_FILE = "the agent's configuration"
 
 
 def require_no_secret(url: str) -> None:
@@ -25,28 +28,109 @@ def require_no_secret(url: str) -> None:
         raise InputError("a remote's URL takes no credentials: set AWS_ACCESS_KEY_ID and its like")
 
 
-def configured(root: Root) -> str | None:
-    if url := os.environ.get("RUNSTOW_REMOTE"):
-        return url
-    if not os.path.exists(path := root.at(_FILE)):
-        return None
+class Setting(NamedTuple):
+    """The remote that a store records."""
+
+    url: str
+    # Where an agent's `remote` key recorded it: that agent's configuration file, or "" if unknown.
+    agent_config: str | None = None
+
+
+def recorded(root: Root) -> Setting | None:
+    path = root.at(_FILE)
     try:
         with open(path, "rb") as file:
-            return str(json.load(file)["url"])
+            fields = json.load(file)
+        return Setting(str(fields["url"]), fields.get("agent_config"))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
     except (ValueError, KeyError, TypeError):
         raise DamageError(f"{path} is damaged; set it again with `runstow remote URL`") from None
 
 
-def configure(root: Root, url: str | None) -> None:
+def recorded_version(root: Root) -> list[int] | None:
+    """A value that changes whenever a remote is recorded, even the same one again."""
+    status = disk.lstat(root.at(_FILE))
+    return disk.version(status) if status else None
+
+
+def configured(root: Root) -> str | None:
+    if url := os.environ.get("RUNSTOW_REMOTE"):
+        return url
+    setting = recorded(root)
+    return setting.url if setting else None
+
+
+def configure(root: Root, url: str | None, agent_config: str = "") -> None:
+    """Record an agent's `remote` key. Without one, take back what that same agent recorded.
+
+    Unlike `choose`, this never accepts another store: an agent may start before a disk is mounted.
+    """
+    old = _recorded_if_sound(root)
+    if url is not None:
+        record(root, Setting(url, agent_config))
+    elif old and old.agent_config == agent_config:
+        record(root, None)
+
+
+def choose(root: Root, url: str | None) -> None:
+    """Record a person's choice of remote, or of none, and accept whatever store is there now."""
+    from runstow.store.remotes import places
+
+    old = _recorded_if_sound(root)
     if url is None:
-        for name in (_FILE, "cache/push"):
-            disk.remove(root.open().at(name))
-        return
-    require_no_secret(url)
-    with disk.replacing(root.create().at(_FILE), root.log_mode) as sink:
-        sink.write(
-            json.dumps({"url": url if "://" in url else os.path.abspath(url)}).encode() + b"\n"
+        record(root.open(), None)
+    else:
+        require_no_secret(url)
+        is_replaced = places.accept(root.create(), url)
+        record(root, Setting(url))
+        if is_replaced:
+            disk.remove(root.at("cache/push"))
+            warnings.warn(
+                f"the store that was at {url} is forgotten; the next push starts anew there,"
+                " and what has expired here is only in the old one",
+                stacklevel=2,
+            )
+    if old and old.agent_config is not None and not places.is_same(old.url, url):
+        warnings.warn(
+            f"{old.agent_config or _AGENTS_FILE} sets remote to {old.url}; the agent follows this"
+            " change only until its next start or reload, so change that key as well",
+            stacklevel=2,
         )
+    overriding = os.environ.get("RUNSTOW_REMOTE")
+    if overriding and not places.is_same(overriding, url):
+        warnings.warn(
+            "$RUNSTOW_REMOTE is set, and goes before what is recorded; unset it", stacklevel=2
+        )
+
+
+def record(root: Root, setting: Setting | None) -> None:
+    """Write or remove remote.json, and drop the state of pushes to the remote that it replaces."""
+    from runstow.store.remotes import places
+
+    url = setting.url if setting else None
+    require_no_secret(url or "")
+    places.carry_over(root.create())
+    if setting is None:
+        disk.remove(root.at(_FILE))
+        disk.sync_path(root.path)
+    else:
+        fields = {"url": setting.url}
+        if "://" not in setting.url:
+            fields["url"] = os.path.abspath(os.path.expanduser(setting.url))
+        if setting.agent_config is not None:
+            fields["agent_config"] = setting.agent_config
+        with disk.replacing(root.at(_FILE), root.log_mode) as sink:
+            sink.write(json.dumps(fields).encode() + b"\n")
+    last_push = root.read_cache("push") or {}
+    if not places.is_same(last_push.get("url"), url):
+        disk.remove(root.at("cache/push"))
+
+
+def _recorded_if_sound(root: Root) -> Setting | None:
+    with suppress(DamageError):
+        return recorded(root)
+    return None
 
 
 class Origin:
@@ -60,7 +144,7 @@ class Origin:
     def _end(self) -> "End":
         from runstow.store.remotes import ends
 
-        self._opened = self._opened or ends.open_end(self._url, create=False)
+        self._opened = self._opened or ends.open_source(self._root, self._url)
         return self._opened
 
     def _copier(self) -> "Copier":
@@ -95,6 +179,8 @@ class Origin:
 
         with Batch(self._root) as batch:
             spare = Root(batch.temp()).create()
-            Origin(spare, self._url).fetch(digest, members=True)
+            through_spare = Origin(spare, self._url)
+            through_spare._opened = self._end  # the spare doesn't know which store to expect
+            through_spare.fetch(digest, members=True)
             batch.add_stream(objects.read_blob(spare, digest))
             batch.commit()

@@ -3,14 +3,15 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from runstow.store import disk, hints, pulse, records, refs
 from runstow.store.batch import Batch
 from runstow.store.entry import Move
-from runstow.store.errors import ConflictError, DamageError, InputError, describe
+from runstow.store.errors import ConflictError, DamageError, InputError, RunstowError, describe
 from runstow.store.refs import Ref, Spans
-from runstow.store.remotes import ends
+from runstow.store.remotes import ends, places, progress
 from runstow.store.remotes.content import WORKERS, Copier, Transferred
 from runstow.store.remotes.ends import End, StoreEnd, Versions
 from runstow.store.root import Root
@@ -30,12 +31,45 @@ class _News(NamedTuple):
     expiries: list[records.Record]
 
 
-def push(root: Root, remote: End, prefix: str = "", thorough: bool = True) -> Transferred:
-    """Without `thorough`, the content of entries that the remote already lists is not checked."""
-    local = StoreEnd(root)
-    return _Transfer(local, local, remote, prefix, thorough).run(
-        local.versions(prefix), remote.versions(prefix)
-    )
+class Pushed(NamedTuple):
+    """What a push sent, and up to which record the remote now has each log and its content."""
+
+    sent: Transferred
+    arrived: Versions
+
+    def covers(self, move: Move) -> bool:
+        """Whether the remote has this entry. Times rise within a log, whatever the clock does."""
+        last_time = self.arrived.get(ends.key_of(move.ref), {}).get(move.store, "")
+        return bool(move.record["time"] <= last_time)
+
+
+def push(root: Root, url: str, prefix: str = "", unattended: bool = False) -> Pushed:
+    """If `unattended`, the content of entries that the remote already lists is not checked."""
+    local = StoreEnd(root.open())
+    remote = ends.open_target(root, url, unattended)
+    ours = local.versions(prefix)
+    if prefix and not ours:
+        warnings.warn(
+            f"no ref starts with {prefix!r}, so nothing was pushed; `runstow ls` lists the refs",
+            stacklevel=3,
+        )
+    transfer = _Transfer(local, local, remote, prefix, thorough=not unattended)
+    sent = transfer.run(ours, remote.versions(prefix))
+    return Pushed(sent, {key: ours[key] for key in ours.keys() - transfer.held_back})
+
+
+def push_and_report(root: Root, url: str, unattended: bool = False) -> Pushed:
+    """Push all refs to the configured remote, and leave the outcome for `status`."""
+    with suppress(OSError, RunstowError):  # a store that can't be written can still be pushed
+        places.carry_over(root)
+    started = progress.begin(root, url)
+    try:
+        pushed = push(root, url, unattended=unattended)
+    except Exception as error:
+        progress.end(root, url, started, describe(error))
+        raise
+    progress.end(root, url, started, next(iter(pushed.sent.problems), None))
+    return pushed
 
 
 def pull(
@@ -76,6 +110,7 @@ class _Transfer:
         self._thorough, self._refs_only = thorough, refs_only
         self._result = Transferred()
         self.moved: set[str] = set()
+        self.held_back: set[str] = set()  # the keys of refs that had a problem
 
     def run(self, at_source: Versions, at_target: Versions) -> Transferred:
         def changed(key: str) -> list[str]:
@@ -116,6 +151,7 @@ class _Transfer:
                 raise DamageError("its records are of another ref or store")
         except (ConflictError, DamageError, InputError) as error:
             self._result.problems.append(f"{key.rpartition('/')[0]}: {describe(error)}")
+            self.held_back.add(key)
             return None
         lines = [records.encode({k: v for k, v in record.items() if k != "sum"}) for record in new]
         moves = [Move(record) for record in new if record["op"] in refs.MOVES and record["hash"]]
@@ -138,10 +174,10 @@ class _Transfer:
                 for m in moves
                 if m.hash in copier.failed and not self._is_excused(m, by_name[name])
             ]
-            self._result.problems += [
-                f"{name} is held back: {copier.failed[m.hash or '']}; {_WAY_OUT}"
-                for m in failed[:1]
-            ]
+            if failed:
+                why = copier.failed[failed[0].hash or ""]
+                self._result.problems.append(f"{name} is held back: {why}; {_WAY_OUT}")
+                self.held_back.add(ends.key_of(name))
             for news in by_name[name]:
                 if not set(failed) & set(news.moves):
                     arrived = {
