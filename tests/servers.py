@@ -4,6 +4,8 @@ import os
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import ExitStack, suppress
 
 import boto3
@@ -99,3 +101,50 @@ class Server:
             self._process.wait(patience)
         self._process.kill()
         self._process.wait()
+
+
+class SlowLink:
+    """A proxy on loopback whose connections share `bytes_per_second`.
+
+    It turns silent after `hang_after` bytes, and drops each connection after `drop_after`.
+    """
+
+    def __init__(self, server_port, bytes_per_second):
+        self._server_port, self.bytes_per_second = server_port, bytes_per_second
+        self.hang_after = self.drop_after = float("inf")
+        self.carried = 0
+        self._turn, self._closed = threading.Lock(), threading.Event()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self._sockets = [self._listener]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                far = socket.create_connection(("127.0.0.1", self._server_port))
+                self._sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, target):
+        carried_here = 0
+        with suppress(OSError):
+            while carried_here < self.drop_after and (data := source.recv(16_384)):
+                if self.carried >= self.hang_after:
+                    self._closed.wait()
+                with self._turn:
+                    time.sleep(len(data) / self.bytes_per_second)
+                    self.carried += len(data)
+                carried_here += len(data)
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_WR)
+
+    def close(self):
+        self._closed.set()
+        for each in self._sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()

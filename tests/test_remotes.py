@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from runstow.store import (
     ConflictError,
     DamageError,
     NotFoundError,
+    RemoteError,
     RunstowError,
     Store,
     mounts,
@@ -37,6 +39,7 @@ from runstow.store import (
     records,
 )
 from runstow.store.remotes import ends
+from runstow.store.remotes.bucket import Bucket
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -77,6 +80,7 @@ def _logs(store):
     }
 
 
+@pytest.mark.filterwarnings("ignore:the stream was empty")
 def test_everything_arrives_once(store, url):
     big = put(store, os.urandom(20_000_000), "big")
     write("d/sub/f", b"x")
@@ -233,7 +237,7 @@ def test_an_interrupted_pull_repeats_no_finished_blob(store, url):
 def test_more_than_1000_objects_under_one_prefix(bucket):
     raw, names = _raw(bucket), [f"ab{number:062x}" for number in range(1100)]
     list(pulse.in_parallel(lambda name: raw.put(f"blobs/ab/{name}", b""), names, 8))
-    assert ends.open_end(bucket, False).hashes("blobs", "ab") == set(names)
+    assert Bucket(bucket).hashes("blobs", "ab") == set(names)
 
 
 @pytest.mark.skipif(not servers.WEED, reason="needs SeaweedFS, which keeps its data over a restart")
@@ -274,6 +278,7 @@ def test_the_agent_rides_out_an_outage_and_shows_its_lag(store, run):
         wait_for(lambda: "pushing fails" in Path("agent.log").read_text())
         assert cli_json("status", code=3)[0]["push"]["lag_seconds"] > 0
         os.unlink("volume")
+        os.mkdir("volume")
         wait_for(
             lambda: "works again" in Path("agent.log").read_text() and Store("volume/store").ls()
         )
@@ -329,3 +334,66 @@ def test_what_was_pushed_plain_heals_its_packs(store, url):
     store.push(url), store.pack(everything=True)
     rot(max(store.path.glob("pieces/*/*"), key=lambda path: path.stat().st_size))
     assert Store(remote=url).verify(repair=True).is_sound
+
+
+@pytest.fixture
+def link(server, bucket, monkeypatch):
+    """The way to the bucket, at 4 MB/s. A second of silence counts as a hang."""
+    made = servers.SlowLink(server.port, 4e6)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{made.port}")
+    monkeypatch.setattr("runstow.store.remotes.bucket._SILENCE_SECONDS", 1)
+    yield made
+    made.close()
+
+
+@pytest.mark.parametrize("size", [8_000_000, 9_000_000], ids=["one request", "multipart"])
+def test_a_slow_link_carries_everything_once(store, bucket, link, size):
+    put(store, data := os.urandom(size), "r")
+    assert not store.push(bucket).problems
+    assert read(Store("b", remote=bucket), "r") == data
+    assert link.carried < 2.1 * size
+
+
+def test_a_slow_download_goes_on_after_its_retries_are_over(store, bucket, link):
+    link.bytes_per_second = 1e9
+    put(store, data := os.urandom(4_000_000), "r")
+    store.push(bucket)
+    link.bytes_per_second, link.drop_after = 1.5e6, 3_000_000
+    assert read(Store("b", remote=bucket), "r") == data
+
+
+@pytest.mark.parametrize("size", [4_000_000, 40_000_000], ids=["one request", "multipart"])
+def test_an_upload_to_a_server_that_hangs_is_given_up(store, bucket, link, size):
+    put(store, os.urandom(size), "r")
+    link.hang_after, started = 1_000_000, time.monotonic()
+    with pytest.raises(RemoteError, match="given up"):
+        store.push(bucket)
+    assert time.monotonic() - started < 15
+
+
+def test_a_download_from_a_server_that_hangs_is_given_up(store, bucket, link):
+    put(store, os.urandom(2_000_000), "r")
+    store.push(bucket)
+    link.hang_after, started = 3_000_000, time.monotonic()
+    with pytest.raises(RemoteError):
+        Store("b").pull(bucket)
+    assert time.monotonic() - started < 15
+
+
+def test_a_slow_upload_can_be_stopped(store, bucket, link):
+    put(store, os.urandom(4_000_000), "r")
+    link.bytes_per_second = 1e5
+
+    def stop_once_it_is_sending(_):
+        if link.carried > 50_000:
+            raise pulse.Stopped
+
+    with pytest.raises(pulse.Stopped), pulse.listening(stop_once_it_is_sending):
+        store.push(bucket)
+    assert link.carried < 2_000_000
+
+
+def test_a_prefix_that_matches_nothing_is_named(store, url):
+    put(store, b"x", "runs/gpt")
+    assert "no ref starts with 'runs/gtp'" in cli("push", url, "runs/gtp").err
+    assert not cli("push", url, "runs/gp").err

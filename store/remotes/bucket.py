@@ -1,5 +1,6 @@
 """Object storage as the end of a transfer. No object is ever overwritten with other content."""
 
+import functools
 import itertools
 import os
 import re
@@ -19,14 +20,22 @@ from runstow.store.batch import Batch
 from runstow.store.errors import InputError, NotFoundError, RemoteError
 from runstow.store.remotes import ends, origin
 from runstow.store.remotes.ends import Receiver, Versions
+from runstow.store.remotes.uploads import Upload
 from runstow.store.source import Source, check_range, open_file
 
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000, of at least 5 MiB each
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss")
+# A server that says nothing for this long counts as hung.
+_SILENCE_SECONDS = 60.0
+# What one request must manage. Up to twelve share the link, so that needs about 24 kB/s.
+_SLOWEST_BYTES_PER_SECOND = 2000
+# An upload up to this size fits into the wait for an answer, even at that rate.
+_SMALL_BYTES = 32 << 10
+_STREAM_BYTES = 256 << 10
+_SIGNATURE_SECONDS = 14 * 60  # a retry repeats its signature, which S3 takes for 15 minutes
 _RETRIES: Any = {
     "max_retries": 12,
-    "retry_timeout": timedelta(seconds=90),
     "backoff": {
         "init_backoff": timedelta(seconds=0.2),
         "max_backoff": timedelta(seconds=4),
@@ -49,6 +58,10 @@ def redacted(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*:[^/\s]*@|\?[^\s\"]+", "", text)
 
 
+class SilentServerError(RemoteError):
+    """The server stopped answering during an upload."""
+
+
 class Bucket:
     has_whole_trees = True
 
@@ -60,14 +73,38 @@ class Bucket:
         endpoints = (
             value for name, value in os.environ.items() if re.match("(AWS|AZURE)_.*ENDPOINT", name)
         )
-        options: Any = {"timeout": "10m", "read_timeout": "60s"}
-        options |= {"allow_http": True} if any(e.startswith("http://") for e in endpoints) else {}
-        with self._errors():
-            self._store = from_url(url, client_options=options, retry_config=_RETRIES)
+        self._url = url
+        self._allows_http = any(endpoint.startswith("http://") for endpoint in endpoints)
+        self._store = self._connect(_SILENCE_SECONDS, retry_seconds=1.5 * _SILENCE_SECONDS)
+        self._uploaders: dict[int, Any] = {}
         self._logs: dict[tuple[str, str], list[str]] = {}
         # By folder, then by hash: the size of each form, under its base.
         self._listed: dict[str, dict[str, dict[str | None, int]]] = {}
         self._locks: dict[str, threading.Lock] = {}
+
+    def _connect(self, wait_seconds: float, retry_seconds: float) -> Any:
+        """A client that waits `wait_seconds` for an answer to begin, and for each part of it."""
+        options: Any = {
+            "read_timeout": timedelta(seconds=wait_seconds),
+            # This one also ends a download that is making progress, and can't be turned off.
+            "timeout": timedelta(days=1, seconds=wait_seconds),
+        }
+        if self._allows_http:
+            options["allow_http"] = True
+        retries = _RETRIES | {"retry_timeout": timedelta(seconds=retry_seconds)}
+        with self._errors():
+            return from_url(self._url, client_options=options, retry_config=retries)
+
+    def _uploader(self, request_bytes: int) -> Any:
+        """A client with time to send that much: the wait for an answer includes the sending."""
+        size_class = _SMALL_BYTES
+        while size_class < request_bytes:
+            size_class *= 4
+        if size_class not in self._uploaders:
+            wait_seconds = _SILENCE_SECONDS + size_class / _SLOWEST_BYTES_PER_SECOND
+            retry_seconds = min(wait_seconds, _SIGNATURE_SECONDS)
+            self._uploaders[size_class] = self._connect(wait_seconds, retry_seconds)
+        return self._uploaders[size_class]
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -136,26 +173,30 @@ class Bucket:
                     obstore.delete(self._store, earlier)
 
     def _put(self, path: str, blocks: Iterable[bytes], size: int) -> None:
-        failures: list[BaseException] = []
-
-        def counted() -> Iterator[bytes]:
-            try:
-                for block in blocks:
-                    pulse.beat(len(block))
-                    yield block
-            except BaseException as error:  # obstore would turn it into one of its own
-                failures.append(error)
-                raise
-
-        part = max(_PART_BYTES, size // _MOST_PARTS + 1)
-        try:
+        if size <= _SMALL_BYTES:
+            body = b"".join(blocks)
+            pulse.beat(len(body))
             with self._errors():
-                body = b"".join(counted()) if size <= part else counted()
-                obstore.put(self._store, path, body, chunk_size=part, max_concurrency=3)
-        except Exception:
-            if failures:
-                raise failures[0] from None
-            raise
+                obstore.put(self._store, path, body)
+            return
+        part = max(_PART_BYTES, size // _MOST_PARTS + 1)
+        client = self._uploader(min(size, part))
+
+        def send(received: Iterator[bytes]) -> None:
+            with self._errors():
+                body = b"".join(received) if size <= part else received
+                obstore.put(client, path, body, chunk_size=part, max_concurrency=3)
+
+        Upload(send, functools.partial(self._require_answer, path), _SILENCE_SECONDS).run(blocks)
+
+    def _require_answer(self, path: str) -> None:
+        """Ask after an object. That it isn't there, or may not be read, is an answer too."""
+        refusals = (FileNotFoundError, exceptions.NotFoundError, exceptions.PermissionDeniedError)
+        try:
+            with self._errors(), suppress(*refusals):
+                obstore.head(self._store, path)
+        except RemoteError as error:
+            raise SilentServerError(f"an upload was given up: {error}") from None
 
     def _forms(self, area: str, fan: str) -> dict[str, dict[str | None, int]]:
         folder = f"{area}/{fan}"
@@ -206,12 +247,24 @@ class Bucket:
         )
 
     def get_range(self, path: str, offset: int, length: int) -> bytes:
-        with self._errors():
-            return (
-                bytes(obstore.get_range(self._store, path, start=offset, length=length))
-                if length
-                else b""
-            )
+        """On a slow link this outlasts obstore's retries, so it resumes while it gains ground."""
+        chunks: list[bytes] = []
+        end = offset + length
+        while offset < end:
+            start = offset
+            try:
+                with self._errors():
+                    answer = obstore.get(self._store, path, options={"range": (start, end)})
+                    for chunk in answer.stream(_STREAM_BYTES):
+                        chunks.append(chunk)
+                        offset += len(chunk)
+                        pulse.beat()
+            except RemoteError:
+                if offset == start:
+                    raise
+            if offset == start:
+                raise RemoteError(f"{self.name}: {path} is shorter than it was listed")
+        return b"".join(chunks)
 
     @contextmanager
     def receiving(self) -> Iterator[Receiver]:
@@ -221,8 +274,8 @@ class Bucket:
         path = _path(area, digest, base)
         try:
             self._put(path, ends.checked(area, digest, source), source.size)
-        except (RemoteError, NotFoundError):
-            if source.size <= _PART_BYTES:
+        except (RemoteError, NotFoundError) as error:
+            if source.size <= _PART_BYTES or isinstance(error, SilentServerError):
                 raise
             # A server that restarts may forget a multipart upload, which no retry of a part mends.
             self._put(path, ends.checked(area, digest, source), source.size)
