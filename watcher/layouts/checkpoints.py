@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from runstow.store import objects
 from runstow.store.errors import DamageError, FormatError
 from runstow.store.intake import Member
-from runstow.store.runs import pointers
+from runstow.store.runs import pointers, siblings
 from runstow.store.runs.checkpoints import Checkpoints, Inventory
 from runstow.store.runs.pointers import FOLDER, INVENTORY, POINTER
 from runstow.store.text import count
@@ -68,6 +68,12 @@ def look(site: Site, names: set[str]) -> list[Unit]:
         unit.findings = _damage_reports(run)
     elif _MARKERS[2] in files and _LAST_WRITE in files:
         unit.findings = _finished(run)
+    elif successor := _successor(run):
+        summary = (
+            f"is missing or stale, and is left so: the trainer has gone on in {successor},"
+            " and would refuse two runs that can both be resumed. Move one of them away"
+        )
+        unit.findings = [Finding("pointer-superseded", run.at(POINTER), summary, transient=True)]
     else:
         unit.findings = _resume_point(run)
         if not any(finding.rule == "no-checkpoint" for finding in unit.findings):
@@ -75,6 +81,15 @@ def look(site: Site, names: set[str]) -> list[Unit]:
     if "manifest.json" in files and not files["manifest.json"].st_size:
         unit.findings.append(loose.damaged(site, site.folder.at("manifest.json"), "it is empty"))
     return [unit, *others]
+
+
+def _successor(run: _Run) -> str | None:
+    """The sibling that the trainer began because this run's pointer failed it."""
+    if not run.steps or run.pointed_at():
+        return None
+    summaries = (run.facts(name).get("summary") for name in run.newest_first)
+    summary = next(filter(None, summaries), None) or run.pointer or {}
+    return siblings.newer_attempt(run.run, summary.get("compatibility_hash"))
 
 
 def _damage_reports(run: _Run) -> list[Finding]:
