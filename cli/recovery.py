@@ -13,8 +13,7 @@ from runstow.cli.options import DURATION, SIZE, command, json_option
 from runstow.store import pulse
 from runstow.store.errors import describe
 from runstow.store.text import count
-from runstow.watcher import repairs as journal
-from runstow.watcher import watches
+from runstow.watcher import repair_history, watches
 from runstow.watcher.findings import Outcome
 from runstow.watcher.settings import Config, Mode, Watch
 
@@ -198,15 +197,19 @@ def run(
     try:
         if not os.path.lexists(folder):
             os.makedirs(folder, exist_ok=True)
-        root = options.root()
+        watch = _watch(folder, name, keep_last=keep_last)
         config = Config(min_free=min_free)
-        status = Job(
-            root, _watch(folder, name, keep_last=keep_last), os.path.realpath(folder), config, say
-        ).run(list(job), force)
+        supervised = Job(options.root(), watch, os.path.realpath(folder), config, say)
+        status = supervised.run(list(job), force)
     except Exception as error:
         output.say(f"runstow: {describe(error)}")
         sys.exit(error.status if isinstance(error, StartError) else _OWN_FAILURE)
-    output.die_of(-status) if status < 0 else sys.exit(status)
+    if status < 0:
+        output.die_of(-status)
+    if supervised.was_cut_short:
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
 
 
 @command("repairs", "repairs runs/llama --json")
@@ -214,7 +217,11 @@ def run(
 @json_option
 def repairs(folder: str, as_json: bool) -> None:
     """List what was repaired and why, newest first."""
-    found = journal.within(options.root().open(), os.path.realpath(folder))
+    from runstow.watcher import reports
+
+    root = options.root().open()
+    run_folders = [report["path"] for report in reports.of_runs(root)]
+    found = repair_history.within(root, os.path.realpath(folder), run_folders)
     found = [repair for repair in found if not repair.record.get("undoes")]
     if as_json:
         output.json_lines(repair.to_json() for repair in found)

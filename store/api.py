@@ -194,7 +194,7 @@ class Store:
     ) -> Any:
         """One tensor, or some of its rows, for "numpy" or "torch". `show` lists the names.
 
-        For numpy, bfloat16 and the 8-bit floats are widened to float32.
+        For numpy, bfloat16 and the 8-bit floats are widened to float32, and complex32 to complex64.
         """
         from runstow.store.tensors import values
 

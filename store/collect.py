@@ -16,6 +16,8 @@ from runstow.store.reach import Marks
 from runstow.store.refs import Ref, Spans
 from runstow.store.root import Root
 
+_NOTES_ON_PATHS = ("files", "sites", "runs", "repaired")
+
 
 @dataclass
 class Collected:
@@ -180,13 +182,13 @@ def dead_scratch(root: Root) -> Iterator[str]:
 
 def _tidy_caches(root: Root, grace_seconds: float) -> None:
     """Notes on files and runs that are gone, and temps of cache writes that were killed."""
-    for kind in ("files", "sites", "runs", "agents", ""):
+    for kind in (*_NOTES_ON_PATHS, "agents", ""):
         for name in disk.list_names(root.at(f"cache/{kind}")):
             pulse.beat()
             status = disk.lstat(path := root.at(f"cache/{kind}/{name}"))
             if not status or time.time() - status.st_mtime < max(grace_seconds, 60):
                 continue
-            is_note = kind in ("files", "sites", "runs")
+            is_note = kind in _NOTES_ON_PATHS
             is_orphan = is_note and not os.path.lexists(
                 (root.read_cache(f"{kind}/{name}") or {}).get("path", "")
             )

@@ -5,6 +5,7 @@ import fcntl
 import functools
 import os
 import stat
+import struct
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,8 @@ BLOCK_BYTES = 1 << 20
 TEMP_PREFIX = ".runstow-tmp-"
 _FLUSH_BYTES = 8 << 20
 _FICLONE = 0x40049409
+_NOFOLLOW = 0x100
+_STATX_BTIME = 0x800
 _SYNCFS_FROM = 48
 _SYNCFS_TYPES = ("ext4", "xfs", "btrfs", "tmpfs")
 
@@ -204,14 +207,36 @@ def append(path: str, data: bytes) -> None:
 def swap_in(new: str, path: str, spare: str) -> None:
     """Put the folder `new` at `path`. What was there ends up at `new` or at `spare`."""
     if os.path.lexists(path):
-        try:
-            _call("renameat2", -100, os.fsencode(new), -100, os.fsencode(path), 2)
+        if exchange(new, path):
             return
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOSYS):  # NFS lacks RENAME_EXCHANGE
-                raise
         os.rename(path, spare)
     os.rename(new, path)
+
+
+def exchange(one: str, other: str) -> bool:
+    """Swap two names in one step. False, with nothing done, where the filesystem can't."""
+    try:
+        _call("renameat2", -100, os.fsencode(one), -100, os.fsencode(other), 2)
+    except OSError as error:
+        if error.errno in (errno.EINVAL, errno.ENOSYS):  # NFS lacks RENAME_EXCHANGE
+            return False
+        error.filename = other
+        raise
+    return True
+
+
+def birth_ns(path: str) -> int:
+    """When a file or a folder was made, or 0 where the system does not say."""
+    import ctypes
+
+    answer = ctypes.create_string_buffer(256)
+    statx = getattr(_libc(), "statx", None)
+    if statx is None or statx(-100, os.fsencode(path), _NOFOLLOW, _STATX_BTIME, answer) != 0:
+        return 0
+    if not struct.unpack_from("I", answer)[0] & _STATX_BTIME:
+        return 0
+    seconds, nanoseconds = struct.unpack_from("qI", answer, 80)
+    return int(seconds * 10**9 + nanoseconds)
 
 
 def rename(source: str, target: str) -> None:

@@ -1,5 +1,6 @@
 """Running the product, and looking at what it leaves."""
 
+import dataclasses
 import io
 import json
 import os
@@ -96,10 +97,12 @@ def object_path(store, digest, area="blobs"):
     return store.path / area / digest[:2] / digest
 
 
-def recover(folder, store=None, **mode):
+def recover(folder, store=None, watch=None, **mode):
+    """One pass. `watch` has settings of the watch, and the rest are the pass's."""
     root = (store or Store())._root
     mode = Mode(**{"min_free": 0} | mode)
-    outcomes = Pass(root, watches.around(root, str(folder)), mode).run(os.path.realpath(folder))
+    around = dataclasses.replace(watches.around(root, str(folder)), **(watch or {}))
+    outcomes = Pass(root, around, mode).run(os.path.realpath(folder))
     return [outcome for outcome in outcomes if outcome.text]
 
 

@@ -76,7 +76,8 @@ def test_on_its_default_waits_it_changes_nothing_of_a_fresh_run(run, store):
 
 def test_one_runs_trouble_is_logged_once_and_stops_no_other(run, store):
     age(write(run / "a/bad.npy", b"junk"))
-    with agent(run):
+    with agent(run, "--stall-after", "0.2s"):
+        wait_for(lambda: "bad.npy" in Path("agent.log").read_text())
         for number in range(3):
             write(run / f"a/{number}.npy", scenes.npy([number]))
             wait_for(lambda number=number: entries(store, f"run/a/{number}.npy"))
@@ -118,7 +119,9 @@ def test_max_store_size_takes_the_oldest_first(run, store):
             scenes.weights(step, 100_000),
         )
     age(run)
-    with agent(run, "--config", write("agent.toml", 'max_store_size = "900kB"')):
+    with agent(
+        run, "--stall-after=1s", "--config", write("agent.toml", 'max_store_size = "900kB"')
+    ):
         wait_for(
             lambda: [e.expired for e in entries(store, "run/checkpoints")] == [False, False, True]
         )
@@ -313,7 +316,7 @@ def test_the_periodic_scan_finds_what_no_event_shows(patrol, store, run, monkeyp
     write(run / "w.npy", scenes.npy([1]))
     due = patrol.step()
     assert not store.ls()
-    monkeypatch.setattr(time, "time", lambda: due)
+    monkeypatch.setattr(time, "monotonic", lambda: due)
     patrol.step()
     assert store.ls()
 

@@ -11,6 +11,7 @@ from safetensors.numpy import save
 from scenes import NPZ, WRECKS
 
 from runstow.store import NotFoundError, Store, disk
+from runstow.watcher.folders import HELD_PREFIX
 
 
 @pytest.fixture
@@ -148,6 +149,9 @@ def _repaired_copy(run, tmp_path):
 
 def _assert_old_or_new(run, old, new):
     for name, data in _visible(run).items():
+        if HELD_PREFIX in name:  # on its way into the store
+            assert data in old.values()
+            continue
         # A tail is cut and then ended in place, so it may be seen in between.
         is_cut = name.endswith(".jsonl") and new[name].startswith(data) if name in new else False
         assert is_cut or data in (old.get(name), new.get(name)), name

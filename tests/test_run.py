@@ -95,6 +95,7 @@ def test_entries_expire_only_after_they_are_pushed(run, store, tmp_path):
     assert "runstow push" in cli("run", run, "--", "true").err
     assert not any(entry.expired for entry in store.log("run/checkpoints"))
     os.unlink("volume")
+    os.mkdir("volume")
     cli("run", run, "--", "true")
     assert store.log("run/checkpoints")[-1].expired and store.resolve("run/checkpoints@{step=1}")
     assert "up to date" in cli("status").out

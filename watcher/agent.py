@@ -42,7 +42,8 @@ class Agent:
         self._wakeup = threading.Event()
         self._must_stop = self._must_reload = False
         self._started = time.time()
-        self._fed = self._reported = 0.0
+        self._fed = self._reported = 0.0  # on the monotonic clock
+        self._reported_scans: list[float | None] = []
         self._feed_every = min(5.0, int(os.environ.get("WATCHDOG_USEC") or 2e7) / 4e6)
         self._chores = Chores(self.root, self._config)
         self._key = path_key(owner or ascii(sorted(watch.path for watch in self._config.watches)))
@@ -79,12 +80,13 @@ class Agent:
         if self._must_reload:
             self._reload()
         due = min(patrol.step() for patrol in self._patrols)
-        self._chores.step(self._patrols, is_idle=due > time.time() + 0.5)
-        if self._chores.has_news or any((p.last_scan or 0) > self._reported for p in self._patrols):
+        self._chores.step(self._patrols, is_idle=due > time.monotonic() + 0.5)
+        has_scanned = self._reported_scans != [patrol.last_scan for patrol in self._patrols]
+        if self._chores.has_news or has_scanned:
             self._report()
         pulse.beat()
         # Signal handlers can't end this wait, so it is short.
-        if self._wakeup.wait(max(0.02, min(due - time.time(), 0.5, self._feed_every))):
+        if self._wakeup.wait(max(0.02, min(due - time.monotonic(), 0.5, self._feed_every))):
             time.sleep(0.05)  # events come in bursts
 
     def _beat(self, _: int) -> None:
@@ -94,7 +96,7 @@ class Agent:
         if (now := time.monotonic()) - self._fed >= self._feed_every:
             self._fed = now
             notify("WATCHDOG=1")
-            if time.time() - self._reported >= _REPORT_EVERY_SECONDS:
+            if now - self._reported >= _REPORT_EVERY_SECONDS:
                 self._report()
 
     def _apply(self, config: Config) -> None:
@@ -105,8 +107,7 @@ class Agent:
         if Root(config.store).path != self.root.path:
             raise InputError("store: a running agent can't change it; restart the agent")
         watches.record(self.root, config.watches, self._owner)
-        if config.remote:
-            origin.configure(self.root, config.remote)
+        origin.configure(self.root, config.remote, self._owner)
         for patrol in self._patrols:
             patrol.stop()
         self._chores.stop()
@@ -136,14 +137,15 @@ class Agent:
                 disk.remove(self.root.at(f"cache/agents/{name}"))
 
     def _report(self, stopped: bool = False) -> None:
-        self._reported = time.time()
         scans = [patrol.last_scan for patrol in self._patrols]
+        self._reported = time.monotonic()
+        self._reported_scans = scans
         problems = [f"{p.watch.path}: {p.problem}" for p in self._patrols if p.problem]
         report = {
             "pid": os.getpid(),
             "host": os.uname().nodename,
             "started": self._started,
-            "seen": self._reported,
+            "seen": time.time(),
             "stopped": stopped,
             "last_scan": min(filter(None, scans), default=None) if all(scans) else None,
             "watches": [patrol.watch.name for patrol in self._patrols],

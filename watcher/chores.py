@@ -11,7 +11,7 @@ from runstow.store.refs import Ref
 from runstow.store.remotes.transfer import Pushed
 from runstow.store.root import GRACE_SECONDS, Root
 from runstow.store.text import count, show_size
-from runstow.watcher import storing
+from runstow.watcher import margin
 from runstow.watcher.patrol import Patrol, log
 from runstow.watcher.pusher import Pusher, Remote, RemoteChoice, push_once
 from runstow.watcher.settings import Config
@@ -237,8 +237,8 @@ class Chores:
     def _pack(self) -> None:
         from runstow.store.packs.packer import Packer
 
-        margin = storing.margin_bytes(self._root, self._config.min_free)
-        packed = Packer(self._root, False, margin, wait=0).run()
+        margin_bytes = margin.margin_bytes(self._root, self._config.min_free)
+        packed = Packer(self._root, False, margin_bytes, wait=0).run()
         if packed.files:
             sizes = map(show_size, (packed.bytes_before, packed.bytes_after))
             log.info("packed %s from %s to %s", count(packed.files, "file"), *sizes)

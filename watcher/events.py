@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -15,6 +16,8 @@ from runstow.store.formats.names import is_tensor_name
 from runstow.watcher.folders import is_own
 
 MAX_HINTS = 10_000
+_LASTING_TROUBLES = ("Unable to watch", "Unable to rebuild")
+_RETRY_SECONDS = 600
 # Not modifications, which would cost an event for each write. Filters need concrete classes.
 _KINDS: list[type[events.FileSystemEvent]] = [
     events.FileCreatedEvent,
@@ -36,6 +39,7 @@ class Hints(events.FileSystemEventHandler, logging.Handler):
         self.path, self._store, self._wake = path, store, wake
         self.lost = False
         self.problem = ""
+        self._started = time.monotonic()
         self._lock = threading.Lock()
         self._folders: set[str] = set()
         self._identity = _identity(path)
@@ -53,10 +57,19 @@ class Hints(events.FileSystemEventHandler, logging.Handler):
             self._threads = set(threading.enumerate()) - before
 
     def emit(self, record: logging.LogRecord) -> None:
-        """watchdog only logs that its table is full, and stays blind to the new directory."""
-        if record.levelno >= logging.WARNING and self.path in record.getMessage():
-            self.problem, self.lost = record.getMessage(), True
-            self._wake()
+        """watchdog only logs that its table is full, and stays blind to the new directory.
+
+        It also logs an overflow of its queue, but gets over that by itself.
+        """
+        arguments = record.args if isinstance(record.args, tuple) else ()
+        paths = [os.fsdecode(text) for text in arguments if isinstance(text, str | bytes)]
+        is_ours = any(names.is_within(path, self.path) for path in paths)
+        if record.levelno < logging.WARNING or not is_ours:
+            return
+        if str(record.msg).startswith(_LASTING_TROUBLES):
+            self.problem = record.getMessage()
+        self.lost = True
+        self._wake()
 
     def dispatch(self, event: events.FileSystemEvent) -> None:
         try:
@@ -85,11 +98,12 @@ class Hints(events.FileSystemEventHandler, logging.Handler):
         return taken
 
     @property
-    def is_blind(self) -> bool:
-        """The root was replaced, renamed or mounted over, or one of watchdog's threads died."""
-        return _identity(self.path) != self._identity or not all(
-            t.is_alive() for t in self._threads
-        )
+    def needs_restart(self) -> bool:
+        """Whether new hints might see what these can't."""
+        if self.problem and time.monotonic() - self._started > _RETRY_SECONDS:
+            return True  # the watch table may have room again
+        is_replaced = _identity(self.path) != self._identity  # or renamed, or mounted over
+        return is_replaced or not all(thread.is_alive() for thread in self._threads)
 
     def stop(self) -> None:
         logging.getLogger("watchdog").removeHandler(self)

@@ -1,10 +1,12 @@
 """What a layout says about a directory. It only describes; the executor acts."""
 
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from runstow.store import disk
+from runstow.store.errors import describe
 from runstow.store.intake import Member, Plan
 from runstow.store.text import printable
 
@@ -67,6 +69,8 @@ class Finding:
     # A healthy job passes through this state, so it says nothing until the job is quiet.
     transient: bool = False
     beside_writer: bool = False
+    # It could not be looked at, which is tried again.
+    failed: bool = False
 
 
 @dataclass
@@ -90,6 +94,24 @@ class Unit:
     roots: list[str]
     findings: list[Finding] = field(default_factory=list)
     artifacts: list[Artifact] = field(default_factory=list)
+    # The directory around the roots, where that is the writer's own and its times count too.
+    own_folder: str = ""
+
+
+def unchecked(path: str, error: Exception) -> Finding:
+    """The report on something that could not be looked at. A job might resume from it."""
+    summary = f"could not be checked: {describe(error)}"
+    return Finding("unreadable", path, summary, blocks_resume=True, failed=True)
+
+
+def isolated(path: str, look: Callable[[], Unit]) -> Unit:
+    """The unit that `look` returns, or else the report of its failure."""
+    try:
+        return look()
+    except FileNotFoundError:  # the job has deleted something: the whole site is listed again
+        raise
+    except Exception as error:
+        return Unit([path], [unchecked(path, error)])
 
 
 class Outcome(NamedTuple):
@@ -100,7 +122,7 @@ class Outcome(NamedTuple):
     id: str = ""
     command: str = ""
     blocks_resume: bool = False
-    due: float | None = None  # when to look again, even if nothing changes
+    due: float | None = None  # when to look again though nothing changes, by time.monotonic
     failed: bool = False
     ref: str = ""
 
@@ -118,3 +140,8 @@ class Outcome(NamedTuple):
         return {
             key: getattr(self, key) for key in ("state", "path", "text", "rule", "id", "command")
         }
+
+
+def look_again(path: str, seconds: float) -> Outcome:
+    """An outcome that says nothing, and only asks for another look."""
+    return Outcome("note", path, "", due=time.monotonic() + seconds)

@@ -11,8 +11,13 @@ from runstow.store.errors import InputError
 MAX_DEPTH = 100
 
 
+# A file has such a name for a moment, between leaving its place and entering the store.
+HELD_PREFIX = ".runstow-held-"
+
+
 def is_own(name: str) -> bool:
-    return name.startswith(disk.TEMP_PREFIX) or name in (locks.HOLD_FILE, locks.GATE_FILE)
+    is_lock = name in (locks.HOLD_FILE, locks.GATE_FILE)
+    return is_lock or name.startswith((disk.TEMP_PREFIX, HELD_PREFIX))
 
 
 class Folder:
@@ -69,6 +74,14 @@ class Folder:
 
     def again(self) -> "Folder":
         return Folder(self.path, self._skip, self._depth)
+
+    def has_changed(self) -> bool:
+        """Whether a name has come or gone, or a file was written, since it was listed."""
+        now = self.again()
+        return now.dirs != self.dirs or now._versions() != self._versions()
+
+    def _versions(self) -> dict[str, list[int]]:
+        return {name: disk.version(status) for name, status in (self.files | self.others).items()}
 
     def descend(self) -> Iterator["Folder"]:
         yield self

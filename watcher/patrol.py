@@ -10,6 +10,7 @@ from runstow.store import names
 from runstow.store.root import Root
 from runstow.watcher.events import Hints
 from runstow.watcher.findings import Outcome
+from runstow.watcher.quiet import QuietTimer
 from runstow.watcher.recovery import Pass
 from runstow.watcher.settings import Mode, Watch
 from runstow.watcher.site import Site
@@ -39,6 +40,7 @@ class Patrol:
         self._scan_every = min(scan_every, max(1, watch.stall_after))
         self._hints = Hints(watch.path, root.path, wake)
         self._known: dict[str, _Known] = {}
+        self._timer = QuietTimer()
         self._next_scan = self._scan_not_before = 0.0
         self._said = ""
         self.last_scan: float | None = None
@@ -57,8 +59,8 @@ class Patrol:
         )
 
     def step(self) -> float:
-        """Do what is due. Returns when the next thing will be."""
-        if time.time() >= self._scan_not_before and self._hints.is_blind:
+        """Do what is due. Returns when the next thing will be, by time.monotonic."""
+        if time.monotonic() >= self._scan_not_before and self._hints.needs_restart:
             self._hints.stop()
             self._hints = Hints(self.watch.path, self.root.path, self._wake)
             self._hints.lost = True
@@ -74,9 +76,11 @@ class Patrol:
                 folder = os.path.dirname(folder)
             if known := self._known.get(folder):
                 known.is_hinted = True
-        if time.time() >= self._next_scan:
+        if time.monotonic() >= self._next_scan:
             self._scan()
-        for path in [path for path, known in self._known.items() if _turn(known) <= time.time()]:
+        for path in [
+            path for path, known in self._known.items() if _turn(known) <= time.monotonic()
+        ]:
             self._visit_from(path)
         return min([self._next_scan, *map(_turn, self._known.values())])
 
@@ -84,9 +88,10 @@ class Patrol:
         started, seen = time.thread_time(), set[str]()
         tending = self._visit(self.watch.path, lambda _: True, seen)
         self._known = {path: known for path, known in self._known.items() if path in seen}
-        cost, self.last_scan = time.thread_time() - started - tending, time.time()
-        self._next_scan = self.last_scan + max(self._scan_every, cost / _IDLE_SHARE)
-        self._scan_not_before = self.last_scan + max(1, cost / _BUSY_SHARE)
+        cost = time.thread_time() - started - tending
+        self.last_scan = time.time()
+        self._next_scan = time.monotonic() + max(self._scan_every, cost / _IDLE_SHARE)
+        self._scan_not_before = time.monotonic() + max(1, cost / _BUSY_SHARE)
 
     def _visit_from(self, path: str) -> None:
         """A site, and the directories below it that are new."""
@@ -98,7 +103,8 @@ class Patrol:
 
     def _visit(self, start: str, wanted: Callable[[str], bool], seen: set[str]) -> float:
         """Returns the processor time spent on sites that had changed."""
-        recovery, tending = Pass(self.root, self.watch, self.mode), 0.0
+        recovery = Pass(self.root, self.watch, self.mode, timer=self._timer)
+        tending = 0.0
         started = time.thread_time()
         for site in recovery.sites(start, wanted):
             seen.add(site.path)
@@ -107,7 +113,7 @@ class Patrol:
             listed, known.is_hinted = time.thread_time(), False
             if isinstance(site, Outcome):
                 self._take_note(site.path, known, [site])
-            elif site.fingerprint != known.fingerprint or (known.due or 9e99) <= time.time():
+            elif site.fingerprint != known.fingerprint or (known.due or 9e99) <= time.monotonic():
                 self._tend(recovery, site, known)
             # What a new directory holds may make it part of its parent's run.
             if (
@@ -118,7 +124,7 @@ class Patrol:
                 parent.is_hinted |= self.last_scan is not None
             tending += time.thread_time() - listed
             cost = (listed - started) * 3  # a look costs a few listings; storing is not counted
-            known.not_before = time.time() + max(_LEAST_PAUSE_SECONDS, cost / _BUSY_SHARE)
+            known.not_before = time.monotonic() + max(_LEAST_PAUSE_SECONDS, cost / _BUSY_SHARE)
             started = time.thread_time()
         return tending
 
@@ -135,7 +141,9 @@ class Patrol:
         dues = [outcome.due for outcome in outcomes if outcome.due]
         known.failures = known.failures + 1 if any(outcome.failed for outcome in outcomes) else 0
         if known.failures:
-            dues.append(time.time() + min(2 ** min(known.failures, 10), _LONGEST_BACKOFF_SECONDS))
+            dues.append(
+                time.monotonic() + min(2 ** min(known.failures, 10), _LONGEST_BACKOFF_SECONDS)
+            )
         known.due = min(dues, default=None)
         troubles = {(o.state, o.rule, o.path): o for o in outcomes if o.state == "attention"}
         for key, outcome in troubles.items():

@@ -6,16 +6,26 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
-from runstow.store import disk, locks, names, pulse
+from runstow.store import disk, locks, mounts, names, pulse
 from runstow.store.errors import InputError, RunstowError, describe
 from runstow.store.root import Root
 from runstow.store.runs import census
 from runstow.store.text import shell_word, show_duration
-from runstow.watcher import layouts, liveness, repairs, reports, storing, watches
-from runstow.watcher.findings import Finding, Outcome, Result, Unit, Write
+from runstow.watcher import (
+    layouts,
+    liveness,
+    margin,
+    repair_history,
+    repairs,
+    reports,
+    storing,
+    watches,
+)
+from runstow.watcher.findings import Finding, Outcome, Result, Unit, Write, look_again, unchecked
 from runstow.watcher.folders import Folder
-from runstow.watcher.liveness import Life
-from runstow.watcher.repairs import Repair
+from runstow.watcher.liveness import Judge, Life
+from runstow.watcher.own_changes import NEVER, OwnChanges
+from runstow.watcher.quiet import QuietTimer
 from runstow.watcher.settings import Mode, Watch, matches
 from runstow.watcher.site import Site
 from runstow.watcher.steps import REPAIR_TEMP, BusyFileError
@@ -27,9 +37,22 @@ _ROUNDS = 4
 class Pass:
     """`gated` is a directory whose gate the caller holds already."""
 
-    def __init__(self, root: Root, watch: Watch, mode: Mode, gated: str = "") -> None:
+    def __init__(
+        self, root: Root, watch: Watch, mode: Mode, gated: str = "", timer: QuietTimer | None = None
+    ) -> None:
         self.root, self.watch, self.mode, self._gated = root, watch, mode, gated
         self.id = disk.random_id()[:12]
+        self.storing_in: Site | None = None
+        self._timer = timer or QuietTimer()
+        self._own_changes = OwnChanges(root)
+        self._judge = Judge(
+            root.path,
+            self._own_changes,
+            single_host=watch.single_host,
+            counts_ctime=mode.unattended,
+            fresh_seconds=0 if mode.writer_gone else min(watch.stall_after, watch.abandon_after),
+            inside=mode.inside,
+        )
 
     def run(self, start: str) -> Iterator[Outcome]:
         self._require_whole_run(start)
@@ -100,13 +123,15 @@ class Pass:
             site, units = self._repair(site, outcomes)
             artifacts = [artifact for unit in units for artifact in unit.artifacts]
             if self.mode.ingest and not self.mode.dry_run:
-                outcomes += storing.store_all(site, artifacts, self._history(site))
+                self.storing_in = site
+                outcomes += storing.store_all(site, artifacts)
+                self.storing_in = None
         except FileNotFoundError:  # the job deleted something under our eyes
-            outcomes.append(Outcome("note", site.path, "", due=time.time() + 1))
+            outcomes.append(look_again(site.path, 1))
         except locks.BusyError:
-            outcomes.append(Outcome("note", site.path, "", due=time.time() + 5))
+            outcomes.append(look_again(site.path, 5))
         except Exception as error:
-            outcomes.append(failure(site.path, error))
+            outcomes.append(_outcome("attention", unchecked(site.path, error)))
         outcomes += [
             Outcome("note", path, "is a symlink, so it is not checked or stored")
             for path in layouts.links(site)
@@ -118,27 +143,24 @@ class Pass:
             reports.of_site(site, units, outcomes)
         return outcomes
 
-    def _history(self, site: Site) -> list[Repair]:
-        return repairs.of_site(self.root.open(), site.path) if self.root.exists() else []
-
     def _repair(self, site: Site, outcomes: list[Outcome]) -> tuple[Site, list[Unit]]:
-        history = self._history(site)
-        has_debris = any(folder.own_temps for folder in site.folders)
         may_act = self.mode.repair and not self.mode.dry_run
-        if not (may_act and (has_debris or any(r.state == "pending" for r in history))):
+        if not (may_act and self._was_interrupted(site)):
             site, units = self._look(site)
-            planned = [o for unit in units for o in self._settle(site, unit, history, act=False)]
+            planned = [outcome for unit in units for outcome in self._settle(site, unit, act=False)]
             if not (may_act and any(outcome.state == "planned" for outcome in planned)):
                 outcomes += planned if self.mode.repair else [o for o in planned if o.is_left]
                 return site, units
         with ExitStack() as stack:
-            if site.path != self._gated:
-                stack.enter_context(locks.gate(site.path, 0 if self.mode.unattended else None))
             self.root.create()
-            outcomes += self._finish_pending(site)
+            if site.path != self._gated:
+                stack.enter_context(self._gate(site))
+            with self._own_changes.noting():
+                outcomes += self._finish_pending(site)
             for _ in range(_ROUNDS):
                 site, units = self._look(self._again(site))
-                settled = self._act(site, units)
+                with self._own_changes.noting():
+                    settled = self._act(site, units)
                 outcomes += [outcome for outcome in settled if outcome.state == "repaired"]
                 is_stuck = all(outcome.state != "repaired" for outcome in settled)
                 if is_stuck or self.mode.finalize:
@@ -146,16 +168,27 @@ class Pass:
             outcomes += [outcome for outcome in settled if outcome.state != "repaired"]
         return site, units
 
+    def _was_interrupted(self, site: Site) -> bool:
+        if any(folder.own_temps for folder in site.folders):
+            return True
+        return self.root.exists() and repair_history.has_pending(self.root.open(), site.path)
+
+    def _gate(self, site: Site) -> ExitStack:
+        stack = ExitStack()
+        with self._own_changes.noting():
+            if mounts.mount_of(site.path).is_network:  # there the gate is a file in the directory
+                self._own_changes.expect(site.path)
+            stack.enter_context(locks.gate(site.path, 0 if self.mode.unattended else None))
+        return stack
+
     def _act(self, site: Site, units: list[Unit]) -> list[Outcome]:
-        history, busy = self._history(site), [unit for unit in units if unit.findings]
+        busy = [unit for unit in units if unit.findings]
         actions = (
             action for unit in busy for finding in unit.findings for action in finding.actions
         )
         pulse.expect(sum(action.size_bytes for action in actions if isinstance(action, Write)))
         workers = min(self.mode.workers, len(busy))
-        results = pulse.in_parallel(
-            lambda u: list(self._settle(site, u, history, True)), busy, workers
-        )
+        results = pulse.in_parallel(lambda unit: self._settle(site, unit, act=True), busy, workers)
         return [outcome for result in results for outcome in result]
 
     def _again(self, site: Site) -> Site:
@@ -172,36 +205,51 @@ class Pass:
         return site, layouts.look(site)
 
     def _finish_pending(self, site: Site) -> Iterator[Outcome]:
-        for repair in reversed(self._history(site)):
-            if repair.state == "pending" and repairs.resume(self.root, repair):
+        for repair in reversed(site.read_history()):
+            if repair.state == "pending" and repairs.resume(self.root, self._own_changes, repair):
                 record = repair.record
                 yield Outcome(
                     "repaired", record["path"], record["summary"], record["rule"], repair.id
                 )
-        for temp in (temp for folder in site.folders for temp in folder.own_temps):
-            # `get` and the writers use such names too, and hold no gate.
-            if os.path.isfile(temp) and liveness.is_being_written(temp) is False:
-                is_old = time.time() - os.lstat(temp).st_ctime > 60 and not liveness.is_held(temp)
-                if temp.startswith(REPAIR_TEMP, temp.rindex("/") + 1) or is_old:
-                    disk.remove(temp)
+        for folder in site.folders:
+            for temp in folder.own_temps:
+                self._remove_if_left_over(temp)
 
-    def _judge(self, unit: Unit) -> Life:
-        fresh = (
-            0 if self.mode.writer_gone else min(self.watch.stall_after, self.watch.abandon_after)
-        )
-        return liveness.judge(
-            unit.roots, self.root.path, self.watch.single_host, fresh, self.mode.inside
-        )
+    def _remove_if_left_over(self, temp: str) -> None:
+        # `get` and the writers use such names too, and hold no gate.
+        if not os.path.isfile(temp) or liveness.is_being_written(temp) is not False:
+            return
+        folder, name = os.path.split(temp)
+        status = os.lstat(temp)
+        is_repairs = name.startswith(REPAIR_TEMP)
+        if is_repairs and os.lstat(folder).st_ctime_ns <= status.st_ctime_ns:
+            # The folder's last change is this temp, made by a repair that had found it quiet.
+            self._own_changes.expect(folder, NEVER)
+        if is_repairs or (time.time() - status.st_ctime > 60 and not liveness.is_held(temp)):
+            self._own_changes.expect(folder)
+            disk.remove(temp)
 
-    def _settle(
-        self, site: Site, unit: Unit, history: list[Repair], act: bool
-    ) -> Iterator[Outcome]:
-        needs_life = any(finding.actions or finding.transient for finding in unit.findings)
-        life = self._judge(unit) if needs_life else Life("quiet")
+    def _settle(self, site: Site, unit: Unit, act: bool) -> list[Outcome]:
+        """One unit's failure stops no other's repairs."""
+        outcomes: list[Outcome] = []
+        try:
+            for outcome in self._settle_findings(site, unit, act):
+                outcomes.append(outcome)
+        except FileNotFoundError:  # the job deleted something under our eyes
+            outcomes.append(look_again(site.path, 1))
+        except Exception as error:
+            outcomes.append(_outcome("attention", unchecked(unit.findings[0].path, error)))
+        return outcomes
+
+    def _settle_findings(self, site: Site, unit: Unit, act: bool) -> Iterator[Outcome]:
+        life, quiet_seconds = Life("quiet"), 0.0
+        if any(finding.actions or finding.transient for finding in unit.findings):
+            life = self._judge.life_of(unit.roots, unit.own_folder)
+            quiet_seconds = self._timer.seconds(unit.findings[0].path, life)
         held_up: Outcome | None = None
         touched: set[str] = set()
         for finding in unit.findings:
-            outcome = self._obstacle(site, finding, life, history)
+            outcome = self._obstacle(site, finding, life, quiet_seconds)
             if not finding.actions:
                 yield outcome or _outcome("attention", finding)
             elif outcome or held_up:
@@ -217,63 +265,50 @@ class Pass:
                 yield _outcome("planned", finding)
 
     def _obstacle(
-        self, site: Site, finding: Finding, life: Life, history: list[Repair]
+        self, site: Site, finding: Finding, life: Life, quiet_seconds: float
     ) -> Outcome | None:
         """Why a repair can't be made now, or why a report would be premature."""
         if not (finding.actions or finding.transient):
             return None
         watch, recover = self.watch, f"runstow recover {shell_word(site.path)}"
+        quiet_since = time.monotonic() - quiet_seconds
         waiting = _outcome("waiting", finding)._replace(command=f"{recover} --writer-gone")
         if life.state == "alive" and not finding.beside_writer:
             if self.mode.finalize and finding.rule == "census-clear":
                 return Outcome("note", finding.path, "left to its extractor, which is alive")
-            due = time.time() + min(watch.stall_after, 60)
+            due = time.monotonic() + min(watch.stall_after, 60)
             return waiting._replace(state="running", text=life.why, command="", due=due)
-        if (
-            finding.actions
-            and not self.mode.retry
-            and (undone := repairs.stays_undone(history, finding))
-        ):
-            text = f"repair {undone.id} was undone, and stays so: {finding.summary}"
-            return waiting._replace(state="attention", text=text, command=f"{recover} --retry")
+        if finding.actions and not self.mode.retry:
+            undone = repair_history.stays_undone(site.history, finding)
+            if undone:
+                text = f"repair {undone.id} was undone, and stays so: {finding.summary}"
+                return waiting._replace(state="attention", text=text, command=f"{recover} --retry")
         if self.mode.writer_gone:
             return None
         is_new_npz = finding.rule == "census-publish" and finding.wait == "mend"
         if life.state == "unknown" and finding.actions and not is_new_npz:
             text = f"{finding.summary}, once its writer is known to be gone ({life.why})"
-            is_fresh = life.quiet_seconds < watch.stall_after
-            stalls = life.newest_ns / 1e9 + watch.stall_after if is_fresh else None
-            return waiting._replace(
-                state="waiting" if is_fresh else "attention", text=text, due=stalls
-            )
+            if quiet_seconds < watch.stall_after:
+                return waiting._replace(text=text, due=quiet_since + watch.stall_after)
+            return waiting._replace(state="attention", text=text)
         is_clear = finding.actions and finding.wait == "clear"
         wait = watch.abandon_after if is_clear else watch.stall_after
-        if life.quiet_seconds >= wait:
+        if quiet_seconds >= wait:
             return None
-        quiet = f"quiet for {show_duration(life.quiet_seconds)} of {show_duration(wait)}"
-        return waiting._replace(
-            text=f"{finding.summary} ({quiet})", due=life.newest_ns / 1e9 + wait
-        )
+        quiet = f"quiet for {show_duration(quiet_seconds)} of {show_duration(wait)}"
+        return waiting._replace(text=f"{finding.summary} ({quiet})", due=quiet_since + wait)
 
     def _perform(
         self, site: Site, unit: Unit, finding: Finding, life: Life, touched: set[str]
     ) -> Outcome:
         def still_safe() -> None:
-            for path in {action.path for action in finding.actions} - touched:
-                seen, found = site.files.get(path), disk.lstat(path)
-                is_new = (
-                    found
-                    and not seen
-                    and any(
-                        isinstance(action, Write) and action.path == path
-                        for action in finding.actions
-                    )
-                )
-                if is_new or (seen and (not found or disk.version(found) != disk.version(seen))):
+            for path in {action.path for action in finding.actions}:
+                is_ours = any(names.is_within(earlier, path) for earlier in touched)
+                if not is_ours and site.has_changed(path):
                     raise BusyFileError(f"{path} changed meanwhile")
-            now = self._judge(unit)
+            now = self._judge.life_of(unit.roots, unit.own_folder)
             # The unit's earlier repairs date what they replace one second on.
-            has_woken = now.newest_ns > life.newest_ns + len(touched) * 10**9
+            has_woken = now.changed_ns > life.changed_ns + len(touched) * 10**9
             if not finding.beside_writer and (now.state == "alive" or has_woken):
                 raise BusyFileError(now.why or "its writer is back")
 
@@ -281,19 +316,28 @@ class Pass:
             "dir": site.path,
             "pass": self.id,
             "unit": unit.roots,
-            "newest_ns": life.newest_ns,
+            "newest_ns": life.written_ns,
         }
-        own = (p for p in site.files if names.is_within(p, finding.path) or p == unit.roots[0])
-        neighbour = max(own, key=lambda path: site.files[path].st_mtime_ns, default="")
-        margin = storing.margin_bytes(self.root, self.mode.min_free) if self.mode.unattended else 0
+        own = [p for p in site.files if names.is_within(p, finding.path) or p == unit.roots[0]]
+        margin_bytes = 0
+        if self.mode.unattended:
+            margin_bytes = margin.margin_bytes(self.root, self.mode.min_free)
         try:
             repair = repairs.perform(
-                self.root, finding, header, still_safe, neighbour, margin, self.mode.writer_gone
+                self.root,
+                self._own_changes,
+                finding,
+                header,
+                still_safe,
+                neighbours=own,
+                margin_bytes=margin_bytes,
+                despite_readers=self.mode.writer_gone,
             )
         except (BusyFileError, FileExistsError) as error:
             command = f"runstow recover {shell_word(site.path)} --writer-gone"
-            waiting = _outcome("waiting", finding)._replace(command=command, due=time.time() + 10)
-            return waiting._replace(text=f"{finding.summary} ({describe(error)})")
+            text = f"{finding.summary} ({describe(error)})"
+            due = time.monotonic() + 10
+            return _outcome("waiting", finding)._replace(text=text, command=command, due=due)
         except (OSError, RunstowError) as error:
             text = f"could not {finding.summary}: {describe(error)}"
             return _outcome("attention", finding)._replace(text=text, failed=True)
@@ -301,8 +345,15 @@ class Pass:
 
 
 def _outcome(state: Result, finding: Finding) -> Outcome:
-    path, summary, rule = finding.path, finding.summary, finding.rule
-    return Outcome(state, path, summary, rule, "", finding.command, finding.blocks_resume)
+    return Outcome(
+        state,
+        finding.path,
+        finding.summary,
+        finding.rule,
+        command=finding.command,
+        blocks_resume=finding.blocks_resume,
+        failed=finding.failed,
+    )
 
 
 def failure(path: str, error: Exception) -> Outcome:

@@ -46,6 +46,7 @@ class Mode:
     workers: int = 1
     inside: str = ""
     min_free: int | None = None
+    job_succeeded: bool = False  # `run` has just seen the job exit with 0, unsignalled
 
 
 @dataclass(frozen=True)

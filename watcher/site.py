@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from blake3 import blake3
@@ -14,9 +15,12 @@ from runstow.store.intake import Member, Plan
 from runstow.store.refs import Ref
 from runstow.store.root import Root, path_key
 from runstow.store.text import shell_word
-from runstow.watcher.findings import Write
+from runstow.watcher import repair_history
+from runstow.watcher.findings import Finding, Write
 from runstow.watcher.folders import Folder
+from runstow.watcher.repair_history import Repair
 from runstow.watcher.settings import Mode, Watch
+from runstow.watcher.steps import is_same_version
 
 _T = TypeVar("_T")
 
@@ -33,6 +37,8 @@ class Site:
         self.root, self.watch, self.mode, self.folder = root, watch, mode, folder
         self.path = folder.path
         self.claims: dict[Any, set[str]] = {}  # by layout
+        self.failures: list[Finding] = []  # of layouts that could not tell what is theirs
+        self.unstored: set[str] = set()  # while storing, the artifacts that are still to come
         self._used: dict[str, list[Any]] = {}
 
     @property
@@ -41,8 +47,39 @@ class Site:
 
     @functools.cached_property
     def folders(self) -> list[Folder]:
-        inner = sorted(self.claimed & self.folder.dirs)
-        return [self.folder, *(f for name in inner for f in self.folder.sub(name).descend())]
+        found = [self.folder]
+        for name in sorted(self.claimed & self.folder.dirs):
+            # The layout that claims it meets the same error, and reports it.
+            with suppress(OSError, RunstowError):
+                for folder in self.folder.sub(name).descend():
+                    found.append(folder)
+        return found
+
+    @functools.cached_property
+    def history(self) -> list[Repair]:
+        """Its repairs, newest first."""
+        return self.read_history()
+
+    def read_history(self) -> list[Repair]:
+        if not self.root.exists():
+            return []
+        return repair_history.of_site(self.root.open(), self.path)
+
+    @functools.cached_property
+    def _folders_by_path(self) -> dict[str, Folder]:
+        return {folder.path: folder for folder in self.folders}
+
+    def has_changed(self, path: str) -> bool:
+        """Whether a file, or anything in a folder, is no longer as it was listed."""
+        folders = self._folders_by_path
+        if path in folders:
+            return any(inner.has_changed() for inner in folders[path].descend())
+        parent = folders.get(os.path.dirname(path))
+        if parent is None:
+            return False
+        name = os.path.basename(path)
+        listed = parent.files.get(name) or parent.others.get(name)
+        return not is_same_version(disk.lstat(path), listed)
 
     @functools.cached_property
     def files(self) -> dict[str, os.stat_result]:

@@ -4,13 +4,13 @@ import time
 from collections import Counter
 from typing import Any
 
-from runstow.store import disk, journal, locks, names, objects, usage
+from runstow.store import disk, locks, names, objects, usage
 from runstow.store.errors import RunstowError
 from runstow.store.refs import Ref
 from runstow.store.remotes import progress
 from runstow.store.root import Root
 from runstow.store.text import count
-from runstow.watcher import liveness, repairs, reports, watches
+from runstow.watcher import liveness, repair_history, reports, watches
 
 RUN_STATES = ("ok", "running", "waiting", "attention")
 _SILENT_SECONDS = 120
@@ -18,12 +18,13 @@ _SILENT_SECONDS = 120
 
 def status(root: Root) -> dict[str, Any]:
     root.open()
-    every = (repair for path in journal.paths(root) for repair in repairs.read(path))
+    run_reports = reports.of_runs(root)
+    every = repair_history.within(root, "/", [report["path"] for report in run_reports])
     made = Counter(
         r.record["dir"] for r in every if r.state == "done" and not r.record.get("undoes")
     )
     agents = [_agent(root, name, report) for name, report in reports.each(root, "agents")]
-    runs = [_run(root, report, made[report["path"]]) for report in reports.of_runs(root)]
+    runs = [_run(root, report, made[report["path"]]) for report in run_reports]
     problems = [
         problem for agent in agents if agent["state"] == "running" for problem in agent["problems"]
     ]

@@ -1,11 +1,10 @@
-"""The steps of a repair: actions made ready without changing the run, then carried out.
+"""The steps of a repair: actions made ready without changing the run.
 
 A step is a JSON object with the file's state `before` and `after`, where null means absent. It
 can be carried out again after a crash, and `undo` reads it backwards.
 """
 
 import errno
-import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -14,14 +13,17 @@ from typing import Any
 
 from blake3 import blake3
 
-from runstow.store import disk, locks, objects
-from runstow.store.batch import Batch, adopt
+from runstow.store import disk, objects
+from runstow.store.batch import Batch
 from runstow.store.errors import ConflictError, InputError
 from runstow.store.root import Root
 from runstow.store.source import FileSource, hash_file, open_file
 from runstow.watcher.findings import Action, Discard, Edit, Recreate, SetAside, State, Write
+from runstow.watcher.folders import HELD_PREFIX
 
 Step = dict[str, Any]
+# Each file as it was when its step was decided on; None if it was absent.
+Checked = dict[str, os.stat_result | None]
 REPAIR_TEMP = f"{disk.TEMP_PREFIX}repair-"
 # A larger file is known by size and mtime once written, and moved away rather than copied.
 _LARGE_BYTES = 64 << 20
@@ -64,23 +66,49 @@ def require_no_link(path: str) -> None:
         raise InputError(f"{folder} leads through a symlink")
 
 
+def may_change_in_place(status: os.stat_result) -> bool:
+    """Another hard link would change with it, and a read-only file is meant to stay as it is."""
+    return status.st_nlink == 1 and bool(status.st_mode & 0o222)
+
+
+def require_version(path: str, checked: os.stat_result | None) -> None:
+    if not is_same_version(disk.lstat(path), checked):
+        raise BusyFileError(f"{path} changed meanwhile")
+
+
+def is_same_version(found: os.stat_result | None, checked: os.stat_result | None) -> bool:
+    if found is None or checked is None:
+        return found is checked
+    if stat.S_ISDIR(checked.st_mode):
+        return os.path.samestat(found, checked)
+    if checked.st_nlink > 1:  # setting another of its names aside moves its ctime
+        return is_same_but_renamed(found, checked)
+    return disk.version(found) == disk.version(checked)
+
+
+def is_same_but_renamed(found: os.stat_result, checked: os.stat_result) -> bool:
+    """Like `is_same_version`, without the ctime, which a rename moves."""
+    return disk.version(found)[:3] == disk.version(checked)[:3]
+
+
 class Preparation:
     """Writes new bytes to temps and old bytes to `batch`. The run's own files don't change."""
 
-    def __init__(self, batch: Batch, neighbour: str, margin_bytes: int) -> None:
-        self._batch, self._neighbour, self._margin = batch, neighbour, margin_bytes
+    def __init__(self, batch: Batch, neighbours: list[str], margin_bytes: int) -> None:
+        self._batch, self._neighbours, self._margin = batch, neighbours, margin_bytes
         self.steps: list[Step] = []
         self.holds: set[str] = set()
         self.temps: list[str] = []
         self.details: dict[str, Any] = {}
-        self.versions: dict[str, list[int] | None] = {}
+        self.checked: Checked = {}
 
     def add(self, action: Action) -> None:
         path = action.path
         require_no_link(path)
         status = disk.lstat(path)
-        if not (status and stat.S_ISDIR(status.st_mode)):
-            self.versions[path] = status and disk.version(status)
+        self.checked[path] = status
+        if isinstance(action, Edit) and status and not may_change_in_place(status):
+            action = _as_replacement(action)
         match action:
             case SetAside():
                 self._set_aside(path)
@@ -96,13 +124,16 @@ class Preparation:
     def _step(
         self, op: str, path: str, before: State | None, after: State | None, **more: Any
     ) -> None:
-        self.steps.append({"op": op, "path": path, "before": before, "after": after, **more})
+        step = {"op": op, "path": path, "before": before, "after": after, **more}
+        if before and before["type"] != "dir" and op != "edit":
+            step["held"] = f"{os.path.dirname(path)}/{HELD_PREFIX}{disk.random_id()}"
+        self.steps.append(step)
 
     def _set_aside(self, path: str) -> None:
         before = state_of(path)
         if before and before["type"] == "dir":
             for child in sorted(f"{path}/{name}" for name in os.listdir(path)):
-                if child not in self.versions:
+                if child not in self.checked:
                     self.add(SetAside(child))
         moved = before is not None and before["type"] == "file" and self._save(path, before, True)
         self._step("remove", path, before, None, moved=moved)
@@ -130,19 +161,24 @@ class Preparation:
         self.temps.append(temp := f"{folder}/{REPAIR_TEMP}{disk.random_id()}")
         with disk.new_file(temp, 0o600) as sink:
             self.details |= action.produce(sink) or {}
-            _dress(sink.fd, self._attributes(before, folder) | (action.like or {}))
+            set_attributes(sink.fd, self._attributes(before, folder) | (action.like or {}))
         after = state_of(temp, with_hash=sink.size <= _LARGE_BYTES)
         self._step("write", path, before, after, temp=temp, moved=moved)
 
     def _attributes(self, before: State | None, folder: str) -> State:
-        """Dated to the crash: else it would look like a writer's, and restart the waits."""
+        """Keep the crash's mtime, so that liveness doesn't mistake this repair for the job."""
         if before:
             return before | {"mtime_ns": before["mtime_ns"] + 10**9}
-        like = state_of(self._neighbour) or {}
-        if like.get("type") == "file":
-            return like | {"mode": like["mode"] & 0o666}
-        like = state_of(folder) or {}
-        return like | {"mode": like["mode"] & 0o666}
+        states = filter(None, map(state_of, self._neighbours))
+        models = [state for state in states if state["type"] == "file"]
+        if not models:
+            models = [state_of(folder) or {}]
+        # A job's temps are private whatever its umask, so the most open mode is the one it means.
+        mode = 0
+        for model in models:
+            mode |= model["mode"] & 0o666
+        newest = max(models, key=lambda model: model["mtime_ns"])
+        return newest | {"mode": mode}
 
     def _edit(self, action: Edit) -> None:
         before = state_of(action.path, with_hash=True) or {}
@@ -161,15 +197,22 @@ class Preparation:
         self._step("edit", action.path, before, after, **tails)
 
     def require_unchanged(self) -> None:
-        for path, version in self.versions.items():
-            status = disk.lstat(path)
-            if (status and disk.version(status)) != version:
-                raise BusyFileError(f"{path} changed meanwhile")
+        for path, status in self.checked.items():
+            require_version(path, status)
 
     def drop_temps(self) -> None:
         for temp in self.temps:
             with suppress(OSError):
                 os.unlink(temp)
+
+
+def _as_replacement(edit: Edit) -> Write:
+    def produce(sink: disk.Sink) -> None:
+        with open_file(edit.path) as source:
+            sink.write_each(source.blocks(0, edit.offset))
+        sink.write_each(edit.blocks())
+
+    return Write(edit.path, produce, edit.offset)
 
 
 def _upwards(folder: str) -> Iterator[str]:
@@ -190,7 +233,7 @@ def _can_move(root: Root, path: str) -> bool:
     return False
 
 
-def _dress(target: int | str, like: State) -> None:
+def set_attributes(target: int | str, like: State) -> None:
     with suppress(PermissionError):  # only root gives files away
         os.chown(target, like["uid"], like["gid"])
     os.chmod(target, like["mode"])
@@ -218,74 +261,3 @@ def _is_half_edited(root: Root, step: Step) -> bool:
             hasher.update(block)
         pairs = zip(source.blocks(offset), added.blocks(0, source.size - offset), strict=True)
         return hasher.hexdigest() == step["kept"] and all(one == other for one, other in pairs)
-
-
-def carry_out(root: Root, steps: list[Step], despite_readers: bool) -> None:
-    """Each step is durable before the next, except that deletions are synced together."""
-    unsynced: set[str] = set()
-    for kept_in in {step["kept_in"] for step in steps if step["op"] == "discard"}:
-        disk.sync_path(kept_in)
-        disk.sync_path(os.path.dirname(kept_in))
-    for step in steps:
-        path, before, folder = step["path"], step["before"], os.path.dirname(step["path"])
-        require_no_link(path)
-        if step.get("moved") and os.path.lexists(path):
-            _move_away(root, path, before["hash"])
-        if step["op"] == "edit":
-            _edit_in_place(root, step, despite_readers)
-        elif step["op"] == "write":
-            (disk.rename if before and not step["moved"] else disk.rename_new)(step["temp"], path)
-        elif step["op"] == "recreate" and step["after"]["type"] == "link":
-            os.symlink(step["after"]["target"], path)
-        elif step["op"] == "recreate":
-            os.mkdir(path)
-        elif before and not step.get("moved"):
-            (os.rmdir if before["type"] == "dir" else os.unlink)(path)
-        unsynced.add(folder)
-        if step["after"]:
-            disk.sync_path(folder)
-    for folder in filter(os.path.isdir, sorted(unsynced)):
-        disk.sync_path(folder)
-
-
-def dress_folders(steps: list[Step]) -> None:
-    """Last, because filling a folder moves its mtime, by which trainers rotate checkpoints."""
-    for step in reversed(steps):
-        if step["op"] == "recreate" and step["after"]["type"] == "dir":
-            _dress(step["path"], step["after"])
-
-
-def _move_away(root: Root, path: str, digest: str) -> None:
-    try:
-        adopt(root, path, digest)
-    except OSError as error:
-        if error.errno != errno.EXDEV:  # as between two project quotas of one XFS
-            raise
-        with Batch(root) as batch, open_file(path) as source:
-            batch.add_source(source, source.size)
-            batch.commit()
-        os.unlink(path)
-
-
-def _edit_in_place(root: Root, step: Step, despite_readers: bool) -> None:
-    path, after = step["path"], step["after"]
-    added = objects.read_blob(root, step["added"])
-    fd, status = disk.open_regular(path, os.O_RDWR)
-    try:
-        # While the lease is held, a writer that wakes waits in open() and appends afterwards.
-        is_leased = locks.take_lease(fd, fcntl.F_WRLCK)
-        if is_leased is False and not despite_readers:
-            raise BusyFileError(f"another process has {path} open")
-        if not step["offset"] <= os.fstat(fd).st_size <= max(step["before"]["size"], after["size"]):
-            raise BusyFileError(f"{path} changed meanwhile")
-        os.ftruncate(fd, at := step["offset"])
-        for block in added:
-            disk.write_all(fd, block, at)
-            at += len(block)
-        with suppress(PermissionError):
-            os.utime(fd, ns=(status.st_atime_ns, after["mtime_ns"]))
-        if is_leased:
-            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        disk.sync(fd)
-    finally:
-        os.close(fd)

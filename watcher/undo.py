@@ -8,10 +8,12 @@ from runstow.store import disk, locks, objects
 from runstow.store.errors import ConflictError, ExpiredError, NotFoundError
 from runstow.store.root import Root, path_key
 from runstow.store.text import shell_word
-from runstow.watcher import liveness, repairs, steps, watches
+from runstow.watcher import repair_history, repairs, steps, watches
 from runstow.watcher.findings import Action, Edit, Finding, Outcome, Recreate, SetAside, Write
+from runstow.watcher.liveness import Judge, Life
+from runstow.watcher.own_changes import OwnChanges
 from runstow.watcher.recovery import Pass
-from runstow.watcher.repairs import Repair
+from runstow.watcher.repair_history import Repair
 from runstow.watcher.settings import Mode
 from runstow.watcher.site import Site
 from runstow.watcher.steps import Step
@@ -19,28 +21,29 @@ from runstow.watcher.steps import Step
 
 def undo(root: Root, folder: str, repair_id: str | None = None) -> Iterator[Outcome]:
     folder = os.path.realpath(folder)
-    history = repairs.within(root.open(), folder)
+    own_changes = OwnChanges(root)
+    history = repair_history.within(root.open(), folder)
     # An undo that was killed says which pass the user meant, even if its own part is complete.
     last = history[0].record if history and history[0].state == "pending" else {}
     for repair in history:
         if repair.state == "pending" and repair.record.get("undoes"):
-            with locks.gate(repair.record["dir"]):
-                if repairs.resume(root, repair):
+            with locks.gate(repair.record["dir"]), own_changes.noting():
+                if repairs.resume(root, own_changes, repair):
                     yield _outcome(repair)
-    history = repairs.within(root, folder)
+    history = repair_history.within(root, folder)
     chosen = _choose(history, folder, repair_id, last.get("undoes"))
     # Chunks that were deleted live on in their .npz, which therefore has to stay.
     kept_in = {s["kept_in"]: r for r in history for s in r.steps if s["op"] == "discard"}
     checked: set[str] = set()
     for repair in chosen:
-        for step in _reversible(repair, kept_in):
+        for step in _reversible(root, repair, kept_in):
             if step["path"] not in checked:
                 _require_unchanged(root, repair, step)
         checked |= {step["path"] for step in repair.steps}
     pass_id = disk.random_id()[:12]
     for repair in chosen:
-        with locks.gate(repair.record["dir"]):
-            yield from _undo_one(root, repair, pass_id, kept_in)
+        with locks.gate(repair.record["dir"]), own_changes.noting():
+            yield from _undo_one(root, own_changes, repair, pass_id, kept_in)
     for path in {repair.record["dir"] for repair in chosen}:  # so that `status` knows
         looking = Pass(
             root,
@@ -82,8 +85,10 @@ def _is_sole_copy(repair: Repair, step: Step, kept_in: dict[str, Repair]) -> boo
     return bool(later and step["op"] == "write" and later.record["time"] >= repair.record["time"])
 
 
-def _reversible(repair: Repair, kept_in: dict[str, Repair]) -> list[Step]:
-    undoable = (s for s in reversed(repair.steps) if s["op"] != "discard")
+def _reversible(root: Root, repair: Repair, kept_in: dict[str, Repair]) -> list[Step]:
+    undoable = [step for step in reversed(repair.steps) if step["op"] != "discard"]
+    if repair.state == "abandoned":  # the job came back, and what it wrote since is its own
+        undoable = [step for step in undoable if steps.progress(root, step)]
     return [step for step in undoable if not _is_sole_copy(repair, step, kept_in)]
 
 
@@ -101,27 +106,33 @@ def _require_unchanged(root: Root, repair: Repair, step: Step) -> None:
 
 
 def _undo_one(
-    root: Root, repair: Repair, pass_id: str, kept_in: dict[str, Repair]
+    root: Root, own_changes: OwnChanges, repair: Repair, pass_id: str, kept_in: dict[str, Repair]
 ) -> Iterator[Outcome]:
     record = repair.record
+    checked: steps.Checked = {}
 
-    def require_no_writer() -> liveness.Life:
-        life = liveness.judge(record["unit"], root.path, single_host=True)
+    def require_no_writer() -> Life:
+        life = Judge(root.path, own_changes, single_host=True).life_of(record["unit"])
         if life.state == "alive":
             raise ConflictError(f"{life.why}; stop the job before undoing {repair.id}")
+        for path, status in checked.items():
+            steps.require_version(path, status)
         return life
 
     life, actions = require_no_writer(), []
-    for step in _reversible(repair, kept_in):
+    if repair.state == "pending":
+        repairs.abandon(root, repair)
+    for step in _reversible(root, repair, kept_in):
+        checked[step["path"]] = disk.lstat(step["path"])
         _require_unchanged(root, repair, step)
         if not steps.is_at(step["path"], step["before"]):
             actions.append(_inverse(root, step))
-    if repair.state == "pending":
-        repairs.abandon(root, record)
     finding = Finding("undo", record["path"], f"took back: {record['summary']}", actions)
     header = {"dir": record["dir"], "pass": pass_id, "unit": record["unit"], "undoes": repair.id}
-    header |= {"newest_ns": life.newest_ns, "files": repairs.files_of(record)}
-    done = repairs.perform(root, finding, header, require_no_writer, despite_readers=True)
+    header |= {"newest_ns": life.written_ns, "files": repair.files}
+    done = repairs.perform(
+        root, own_changes, finding, header, require_no_writer, neighbours=[], despite_readers=True
+    )
     stays = [step for step in repair.steps if _is_sole_copy(repair, step, kept_in)]
     if len(stays) < len(repair.steps):
         yield _outcome(done)

@@ -8,7 +8,7 @@ is an imperative where it has actions ("cut a torn tail"), and a statement where
 import os
 import re
 
-from runstow.watcher.findings import Unit
+from runstow.watcher.findings import Unit, unchecked
 from runstow.watcher.layouts import (
     census,
     checkpoints,
@@ -28,7 +28,14 @@ LAYOUTS = (census, tokens, predictor, checkpoints, trainer, distributed, lightni
 def claim(site: Site) -> None:
     free = site.folder.dirs | site.folder.files.keys()
     for layout in (census,) if site.mode.finalize else LAYOUTS:
-        if names := layout.claim(site, free):
+        try:
+            names = layout.claim(site, free)
+        except FileNotFoundError:  # the job has deleted it, which shows in the next look
+            continue
+        except Exception as error:
+            site.failures.append(unchecked(site.path, error))
+            continue
+        if names:
             site.claims[layout] = names
             free = free - names
 
@@ -41,4 +48,13 @@ def links(site: Site) -> list[str]:
 
 
 def look(site: Site) -> list[Unit]:
-    return [unit for layout, names in site.claims.items() for unit in layout.look(site, names)]
+    """The units of each layout. One that fails is reported, and stops no other."""
+    units = [Unit([], [failure]) for failure in site.failures]
+    for layout, names in site.claims.items():
+        try:
+            units += layout.look(site, names)
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            units.append(Unit([], [unchecked(site.path, error)]))
+    return units

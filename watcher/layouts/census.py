@@ -9,8 +9,17 @@ from runstow.store.errors import UnsupportedError
 from runstow.store.runs import census, layers, merge
 from runstow.store.runs.census import AmbiguousError, Scratch
 from runstow.store.text import count, shell_word
-from runstow.watcher import repairs
-from runstow.watcher.findings import Action, Artifact, Discard, Finding, SetAside, Unit, Write
+from runstow.watcher import repair_history
+from runstow.watcher.findings import (
+    Action,
+    Artifact,
+    Discard,
+    Finding,
+    SetAside,
+    Unit,
+    Write,
+    isolated,
+)
 from runstow.watcher.folders import Folder
 from runstow.watcher.layouts import loose
 from runstow.watcher.site import Site
@@ -46,7 +55,9 @@ def look(site: Site, names: set[str]) -> list[Unit]:
             plan, settle = site.plan(folder), 1 if census.METADATA in folder.files else 300
             kept = Artifact(site.watch.ref(folder.path), folder.path, plan, settle_seconds=settle)
             units.append(Unit([folder.path], [], [kept]))
-    return units + [_layer(site, output, folders) for output, folders in by_output.items()]
+    for output, folders in by_output.items():
+        units.append(isolated(folders[0].path, functools.partial(_layer, site, output, folders)))
+    return units
 
 
 def _layer(site: Site, output: str, folders: list[Folder]) -> Unit:
@@ -152,8 +163,7 @@ def _overlap(site: Site, output: str, scratch: Scratch) -> merge.Overlap:
 
 
 def _is_made_from(site: Site, output: str, scratches: list[Scratch]) -> bool:
-    history = repairs.of_site(site.root.open(), site.path) if site.root.exists() else []
-    made = repairs.publication(history, output, site.files[output])
+    made = repair_history.publication(site.history, output, site.files[output])
     return bool(made and made.record["path"] in [scratch.path for scratch in scratches])
 
 

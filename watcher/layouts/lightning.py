@@ -1,11 +1,12 @@
 """Lightning: *.ckpt files, which form a series by their global_step."""
 
+import functools
 from typing import Any
 
 from runstow.store.errors import FormatError, UnsupportedError
 from runstow.store.formats import detect
 from runstow.store.intake import Member
-from runstow.watcher.findings import Artifact, Unit
+from runstow.watcher.findings import Artifact, Unit, isolated
 from runstow.watcher.layouts import loose
 from runstow.watcher.site import Site
 
@@ -15,7 +16,8 @@ def claim(site: Site, free: set[str]) -> set[str]:
 
 
 def look(site: Site, names: set[str]) -> list[Unit]:
-    return [_unit(site, site.folder.at(name)) for name in sorted(names)]
+    paths = map(site.folder.at, sorted(names))
+    return [isolated(path, functools.partial(_unit, site, path)) for path in paths]
 
 
 def _unit(site: Site, path: str) -> Unit:

@@ -1,12 +1,13 @@
 """Files that belong to no producer: tensor files, and the small files that are a run's context."""
 
+import functools
 import os
 from collections.abc import Iterable
 
 from runstow.store.formats.names import is_tensor_name
 from runstow.store.intake import Member
 from runstow.store.text import count
-from runstow.watcher.findings import Artifact, Finding, SetAside, Unit
+from runstow.watcher.findings import Artifact, Finding, SetAside, Unit, isolated
 from runstow.watcher.folders import Folder
 from runstow.watcher.site import Site
 
@@ -35,7 +36,9 @@ def units(site: Site, folder: Folder, names: Iterable[str]) -> list[Unit]:
         else [n for n in small if not any(map(str.isdigit, n))]
     )
     artifacts = [context(site, folder.at(name)) for name in small[:MAX_CONTEXT_FILES]]
-    return [*(tensor_file(site, folder.at(name)) for name in tensors), Unit([], [], artifacts)]
+    paths = map(folder.at, tensors)
+    checked = [isolated(path, functools.partial(tensor_file, site, path)) for path in paths]
+    return [*checked, Unit([], [], artifacts)]
 
 
 def _is_context(name: str, status: os.stat_result) -> bool:

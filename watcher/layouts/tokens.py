@@ -36,7 +36,7 @@ def claim(site: Site, free: set[str]) -> set[str]:
 
 def look(site: Site, names: set[str]) -> list[Unit]:
     folder = site.folder
-    unit = Unit([folder.at(name) for name in sorted(names)])
+    unit = Unit([folder.at(name) for name in sorted(names)], own_folder=site.path)
     epochs = [folder.sub(name) for name in sorted(names & folder.dirs, key=lambda n: int(n[6:]))]
     copy = next(site.stored(site.watch.ref(site.path)), None)
     rerun = Finding("tokens-incomplete", site.path, "", transient=True)
