@@ -1,5 +1,6 @@
 """Append logs of JSON lines: the rules that hold for a line, whoever wrote it."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -9,8 +10,8 @@ from typing import Any
 from runstow.store import disk
 from runstow.store.names import is_within
 from runstow.store.runs import jsonl
-from runstow.store.text import count
-from runstow.watcher.findings import Edit, Finding, Unit, Write
+from runstow.store.text import count, shell_word
+from runstow.watcher.findings import Edit, Finding, Unit, Write, isolated
 from runstow.watcher.layouts import loose
 from runstow.watcher.settings import matches
 from runstow.watcher.site import Site
@@ -39,10 +40,11 @@ def claim(site: Site, free: set[str]) -> set[str]:
 
 
 def look(site: Site, names: set[str]) -> list[Unit]:
-    return [unit(site, site.folder.at(name)) for name in sorted(names)]
+    paths = map(site.folder.at, sorted(names))
+    return [isolated(path, functools.partial(unit, site, path)) for path in paths]
 
 
-def unit(site: Site, path: str) -> Unit:
+def unit(site: Site, path: str, is_in_dataset: bool = False) -> Unit:
     # A trainer opens its log anew for each append; only the rest of its directory shows it alive.
     is_run_log = os.path.basename(path) != MANIFEST and not path.endswith("_manifest.jsonl")
     is_run_log &= os.path.basename(os.path.dirname(path)) != "manifests"
@@ -51,29 +53,82 @@ def unit(site: Site, path: str) -> Unit:
         log = Log(path, whole_bytes=site.files[path].st_size)
     else:
         log = read(site, path)
-        if not log.findings():
+        if not (log.findings() or log.tail):
             site.remember(f"log:{path}", version, True)
-    artifacts = [loose.context(site, path, log.whole_bytes)] if log.whole_bytes else []
-    findings, roots = log.findings(), [path, site.path] if is_run_log else [path]
-    if findings and (run := _training_run(site)):
+    was_seen_growing = _was_seen_growing(site, log)
+    findings = log.findings()
+    roots = [path, site.path] if is_run_log else [path]
+    run = _training_run(site) if findings else None
+    if run:
         roots.append(run)
-        is_finished = all(
-            os.path.exists(f"{run}/{name}") for name in ("run_complete.json", "events.jsonl")
-        )
-        for finding in (finding for finding in findings if is_finished and finding.actions):
-            finding.actions, finding.blocks_resume = [], False
-            finding.summary = f"the run is finished, so nothing will {finding.summary}"
+        if all(os.path.exists(f"{run}/{name}") for name in ("run_complete.json", "events.jsonl")):
+            findings = [_only_reported(finding, "the run is finished") for finding in findings]
+    is_declared = matches(site.watch.relative(path), site.watch.logs)
+    if site.mode.unattended and not (run or is_in_dataset or is_declared or was_seen_growing):
+        findings = _for_an_unknown_writer(site, log, findings)
+    length = log.whole_bytes if findings else site.files[path].st_size
+    artifacts = [loose.context(site, path, length)] if length else []
     return Unit(roots, findings, artifacts)
+
+
+def _was_seen_growing(site: Site, log: "Log") -> bool:
+    """Whether a look ever found it longer than the look before, as a job's appends leave it."""
+    status = site.files[log.path]
+    key, inode = f"growth:{log.path}", str(status.st_ino)
+    has_grown = False
+    for earlier in site.recall(key, inode):
+        # A file that is being created is empty for a moment, and a copy has its mtime set back.
+        least_gap_ns = 0 if earlier["size"] else 10**9
+        is_later = status.st_mtime_ns - earlier["mtime_ns"] >= least_gap_ns
+        is_longer = status.st_size > earlier["size"]
+        # A file that its writer always leaves without a final newline is saved, not appended to.
+        is_appended = is_later and is_longer and not earlier["is_unended"]
+        has_grown = earlier["has_grown"] or is_appended
+    seen = {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "is_unended": log.is_unended}
+    site.remember(key, inode, seen | {"has_grown": has_grown})
+    return has_grown
+
+
+def _for_an_unknown_writer(site: Site, log: "Log", findings: list[Finding]) -> list[Finding]:
+    """What the agent does about a file that has a log's name, but may be input or a fixture."""
+    if log.is_unended:
+        findings = [finding for finding in findings if finding.rule != "log-tail"]
+    if not any(map(_is_checkout, _folders_up_to_the_watch(site))):
+        return findings
+    reports = [_only_reported(finding, "it may be a checkout's own file") for finding in findings]
+    for report in reports:
+        report.command = f"runstow recover {shell_word(site.path)}"
+        report.transient = True
+    return reports
+
+
+def _only_reported(finding: Finding, why: str) -> Finding:
+    if not finding.actions:
+        return finding
+    return Finding(finding.rule, finding.path, f"{why}, so nothing will {finding.summary}")
+
+
+def _folders_up_to_the_watch(site: Site) -> Iterator[str]:
+    folder = site.path
+    while is_within(folder, site.watch.path) and folder != "/":
+        yield folder
+        folder = os.path.dirname(folder)
+
+
+def _is_checkout(folder: str) -> bool:
+    return os.path.lexists(f"{folder}/.git")
 
 
 def _training_run(site: Site) -> str | None:
     """The directory, at or above the site and within its watch, that has checkpoints."""
-    folder = site.path
-    while is_within(folder, site.watch.path) and folder != "/":
+    for folder in _folders_up_to_the_watch(site):
+        if folder != site.path and _is_checkout(folder):
+            return None  # its subfolders hold source, whatever was trained at its top
         inside = [*disk.list_names(folder), *disk.list_names(f"{folder}/checkpoints")]
         if any(map(_CHECKPOINT.fullmatch, inside)):
             return folder
-        folder = os.path.dirname(folder)
+        if _is_checkout(folder):
+            return None
     return None
 
 
@@ -85,6 +140,13 @@ class Log:
     tail: jsonl.Line | None = None
     broken: list[int] = field(default_factory=list)  # numbers of lines that a rewrite mends
     has_separators: bool = False
+    is_read_only: bool = False
+    has_other_links: bool = False
+
+    @property
+    def is_unended(self) -> bool:
+        """Whether its last record is whole, and lacks only the newline."""
+        return self.tail is not None and self.tail.kept == self.tail.raw + b"\n"
 
     def findings(self) -> list[Finding]:
         if self.reports:
@@ -94,16 +156,32 @@ class Log:
     def tail_findings(self) -> list[Finding]:
         if self.tail is None:
             return []
-        line, (offset, rest) = self.tail, self.tail.tail_edit()
-        is_whole = offset == line.offset + len(line.raw)
-        summary = "end its last record" if is_whole else f"cut a torn tail at line {line.number}"
+        if self.is_unended and self.is_read_only:
+            return []  # no append will be glued to it
+        offset, rest = self.tail.tail_edit()
+        summary = f"cut a torn tail at line {self.tail.number}"
+        if self.is_unended:
+            summary = "end its last record"
         edit = Edit(self.path, offset, lambda: [rest])
-        return [Finding("log-tail", self.path, summary, [edit], "mend", blocks_resume=True)]
+        finding = Finding("log-tail", self.path, summary, [edit], "mend", blocks_resume=True)
+        if self.has_other_links:
+            # The executor replaces it by a mended copy, which would lose a waking writer's append.
+            finding.wait = "clear"
+            finding.summary += ", in a copy, as it has other hard links"
+        return [self._unless_read_only(finding)]
+
+    def _unless_read_only(self, finding: Finding) -> Finding:
+        if not self.is_read_only:
+            return finding
+        report = _only_reported(finding, "it is read-only")
+        report.blocks_resume = finding.blocks_resume
+        return report
 
     def rewriting(self) -> Finding:
         summary = f"rewrite {count(len(self.broken), 'line')} as whole records"
         summary += f", from line {self.broken[0]}"
-        return Finding("log-lines", self.path, summary, [self.rewrite()], blocks_resume=True)
+        finding = Finding("log-lines", self.path, summary, [self.rewrite()], blocks_resume=True)
+        return self._unless_read_only(finding)
 
     def lines(self, drop: Callable[[Any], bool] = lambda _: False) -> Iterator[tuple[Any, bytes]]:
         """The log as it should be: each record with its line. A blank line has no record."""
@@ -138,7 +216,9 @@ def read(site: Site, path: str, visit: Callable[[Any, int], bool] = lambda *_: F
 
     `visit` returns True if the log's writer splits lines as `str.splitlines` does.
     """
-    log, size = Log(path), site.files[path].st_size
+    status = site.files[path]
+    log = Log(path, is_read_only=not status.st_mode & 0o222, has_other_links=status.st_nlink > 1)
+    size = status.st_size
     for line in jsonl.read(path):
         if line.offset >= size:
             break

@@ -135,7 +135,8 @@ def look(site: Site, names: set[str]) -> list[Unit]:
     for group in dataset.groups():
         paths = [manifest.log.path for manifest in group]
         files = {file for manifest in group for file in manifest.files}
-        if os.path.dirname(paths[0]) == site.path:
+        is_whole_dataset = os.path.dirname(paths[0]) == site.path
+        if is_whole_dataset:
             roots, own_temps = [paths[0], *whole], set(temps)
         else:
             folders = {os.path.dirname(file) for file in files} - {site.folder.at("cases")}
@@ -148,16 +149,17 @@ def look(site: Site, names: set[str]) -> list[Unit]:
             roots += strays if latest in paths else []
             roots += sorted(file for file in files if os.path.dirname(file) not in folders)
         temps -= own_temps
-        units.append(Unit(roots, [*_findings(dataset, group, files), *loose.leftovers(own_temps)]))
+        findings = [*_findings(dataset, group, files), *loose.leftovers(own_temps)]
+        units.append(Unit(roots, findings, own_folder=site.path if is_whole_dataset else ""))
     units += [Unit([temp], loose.leftovers({temp})) for temp in sorted(temps)]
     for path in sorted(dataset.damaged(dataset.states.keys() - dataset.named)):
         if os.path.dirname(path) == site.folder.at("cases"):  # its writer would never replace it
             summary = f"set aside a case file that is {dataset.states[path]}"
             units.append(Unit([path], [Finding("dataset-case", path, summary, [SetAside(path)])]))
     others = [p for p in site.files if logs.is_log(site, p) and p not in dataset.manifests]
-    units += [
-        Unit(unit.roots, unit.findings) for unit in (logs.unit(site, path) for path in others)
-    ]
+    for path in others:
+        unit = logs.unit(site, path, is_in_dataset=True)
+        units.append(Unit(unit.roots, unit.findings))
     return [*units, Unit([], _reports(dataset), _snapshot(dataset, names))]
 
 
