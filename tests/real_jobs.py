@@ -3,9 +3,7 @@
 import json
 import os
 import random
-import shlex
 import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -77,11 +75,14 @@ def trainer(kills):
             continue
         outcomes = recover(run, writer_gone=True)
         repaired += any(outcome.state == "repaired" for outcome in outcomes)
-        for outcome in left(outcomes):
-            if outcome.blocks_resume:  # within the very first save, nothing whole is below it
-                assert outcome.path.endswith("checkpoint-2")
-                subprocess.run(shlex.split(outcome.command), check=True)
-                moved += 1
+        assert all(o.path.endswith("checkpoint-2") for o in left(outcomes) if o.blocks_resume)
+        # Within the very first save, nothing whole is below it, and it may even pass for a model.
+        first = Path(run, "checkpoint-2")
+        state = first / "trainer_state.json"
+        is_only = list(Path(run).glob("checkpoint-*")) == [first]
+        if is_only and (left(outcomes) or not state.exists()):
+            first.rename(Path(run, "torn"))
+            moved += 1
         if not os.path.isdir(f"{run}/checkpoint-8"):
             killed(lambda run=run: train(run))
         recover(run, writer_gone=True)

@@ -3,12 +3,15 @@
 import json
 import os
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from runstow.store.formats.names import is_tensor_name
+from runstow.store.refs import Ref
 from runstow.store.source import read_small
 from runstow.store.text import shell_word
-from runstow.watcher.findings import Artifact, Finding, SetAside, Unit
+from runstow.watcher import models
+from runstow.watcher.findings import Artifact, Finding, SetAside, Unit, unchecked
 from runstow.watcher.folders import Folder
 from runstow.watcher.layouts import loose
 from runstow.watcher.site import Site
@@ -16,6 +19,10 @@ from runstow.watcher.site import Site
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 _STATE = "trainer_state.json"
 _NO_WEIGHTS = ("optimizer", "scheduler", "rng_state", "scaler", "training_args", "random_states")
+_OPTIMIZER_STATE = re.compile(r"optimizer.*|.*optim_states\.pt", re.DOTALL)
+# What scripts write beside the checkpoints once training has ended.
+_RESULTS = (_STATE, "all_results.json", "train_results.json", "completed")
+_RESULTS_SLACK_NS = 60 * 10**9
 # Other ranks' files can land after trainer_state.json.
 _SETTLE_SECONDS = 10
 
@@ -24,42 +31,145 @@ def claim(site: Site, free: set[str]) -> set[str]:
     return set(filter(_CHECKPOINT.fullmatch, free & site.folder.dirs))
 
 
+@dataclass
+class _Saved:
+    """One checkpoint-N folder."""
+
+    folder: Folder
+    step: int
+    problem: str | None  # with any of its files, or that it lacks the last one
+    has_sound_files: bool
+    has_optimizer_state: bool
+
+
 def look(site: Site, names: set[str]) -> list[Unit]:
-    unit, ref = Unit([site.path]), loose.series_ref(site)
-    steps = {name: int(name.partition("-")[2]) for name in names}
-    folders = [site.folder.sub(name) for name in sorted(names, key=lambda name: steps[name])]
-    problems = {folder.name: _problem(site, folder) for folder in folders}
-    resumable = [steps[f.name] for f in folders if not problems[f.name] and _STATE in f.files]
-    for folder in reversed(folders):
-        step, problem = steps[folder.name], problems[folder.name]
-        if not problem:
-            settle = _SETTLE_SECONDS if folder is folders[-1] else 0
-            unit.artifacts.append(
-                Artifact(ref, folder.path, site.plan(folder), step, settle_seconds=settle)
-            )
-        elif restores := [r for path in _damaged(site, folder) if (r := site.restore(path))]:
-            summary = f"restore its damaged files from the store ({problem})"
-            unit.findings.append(
-                Finding("restore", folder.path, summary, [*restores], blocks_resume=True)
-            )
-        elif resumable and step > max(resumable) and not _is_accelerate(folder):
-            summary = f"set it aside, as it is half-written ({problem})"
-            actions = [SetAside(folder.path)]
-            unit.findings.append(
-                Finding("trainer-half", folder.path, summary, [*actions], blocks_resume=True)
-            )
-        else:
-            is_taken = folder is folders[-1] and not _is_accelerate(folder)
-            move = (
-                f"mv {shell_word(folder.path)} {shell_word(site.folder.at('torn-' + folder.name))}"
-            )
-            finding = Finding(
-                "trainer-incomplete", folder.path, f"is not whole: {problem}", transient=True
-            )
-            finding.command = site.get_command(folder.path, ref) or (move if is_taken else "")
-            finding.blocks_resume = is_taken
+    unit = Unit([site.path])
+    saves = []
+    for name in sorted(names, key=_step_of):
+        try:
+            saves.append(_read(site, name))
+        except FileNotFoundError:
+            raise
+        except Exception as error:
+            finding = unchecked(site.folder.at(name), error)
+            finding.blocks_resume = name == max(names, key=_step_of)
             unit.findings.append(finding)
+    for saved in reversed(saves):
+        settle = _SETTLE_SECONDS if saved is saves[-1] else 0
+        path = saved.folder.path
+        if not saved.problem:
+            plan = site.plan(saved.folder)
+            ref = loose.series_ref(site)
+            unit.artifacts.append(Artifact(ref, path, plan, saved.step, settle_seconds=settle))
+        elif _is_model(site, saved, saves):
+            plan = site.plan(saved.folder)
+            meta = {"step": saved.step, "final": _has_finished(site, saved)}
+            ref = site.watch.ref(path)
+            unit.artifacts.append(Artifact(ref, path, plan, meta=meta, settle_seconds=settle))
+        else:
+            unit.findings.append(_finding(site, saved, saves))
     return [unit]
+
+
+def _step_of(name: str) -> int:
+    return int(name.partition("-")[2])
+
+
+def _read(site: Site, name: str) -> _Saved:
+    folder = site.folder.sub(name)
+    damage = _damage(site, folder)
+    problem = damage
+    if _STATE not in folder.files and not _is_accelerate(folder):
+        problem = f"it has no {_STATE}"
+    elif _STATE in folder.files and not _has_whole_state(site, folder):
+        problem = f"its {_STATE} is torn"
+    inner_names = (name for inner in folder.descend() for name in (*inner.files, *inner.dirs))
+    has_optimizer_state = any(map(_OPTIMIZER_STATE.fullmatch, inner_names))
+    return _Saved(folder, _step_of(name), problem, not damage, has_optimizer_state)
+
+
+def _resumable_steps(saves: list[_Saved]) -> list[int]:
+    return [saved.step for saved in saves if not saved.problem and _STATE in saved.folder.files]
+
+
+def _is_model(site: Site, saved: _Saved, saves: list[_Saved]) -> bool:
+    """Whether a folder lacks the trainer's state on purpose, as `save_model` leaves one."""
+    if not saved.has_sound_files or _STATE in saved.folder.files:
+        return False
+    if _has_finished(site, saved):
+        return True
+    if any(_STATE in other.folder.files for other in saves):
+        is_passed = saved.step < max(_resumable_steps(saves), default=0)
+        return is_passed and not saved.has_optimizer_state
+    # No folder has the state. But the Trainer itself writes one after the optimizer's.
+    is_trainers = saved.has_optimizer_state and "training_args.bin" in saved.folder.files
+    return not (is_trainers and len(saves) == 1)
+
+
+def _has_finished(site: Site, saved: _Saved) -> bool:
+    """Whether the run ended with this folder. Older results are those of a run that was resumed."""
+    written_ns = max((status.st_mtime_ns for _, status in saved.folder.walk()), default=0)
+    if site.mode.job_succeeded or _was_stored_as_final(site, saved, written_ns):
+        return True
+    files = site.folder.files
+    results_ns = max((files[name].st_mtime_ns for name in _RESULTS if name in files), default=None)
+    if results_ns is None:
+        return False
+    last_step = _last_step(site) if _STATE in files else None
+    if last_step is None:
+        return results_ns >= written_ns - _RESULTS_SLACK_NS
+    return last_step >= saved.step or results_ns > written_ns
+
+
+def _was_stored_as_final(site: Site, saved: _Saved, written_ns: int) -> bool:
+    """Only `run` sees a job's exit status. The entry that it made tells everyone else."""
+    if not site.root.exists():
+        return False
+    moves = Ref(site.root.open(), site.watch.ref(saved.folder.path)).moves()
+    return any(m.meta.get("final") and m.record.get("mtime_ns") == written_ns for m in moves)
+
+
+def _last_step(site: Site) -> int | None:
+    """The step in the state that a run saves beside its checkpoints as it ends."""
+    path = site.folder.at(_STATE)
+
+    def read() -> int | None:
+        state = _json(path)
+        step = state.get("global_step") if isinstance(state, dict) else None
+        return step if isinstance(step, int) else None
+
+    return site.once("last step", [path], read)
+
+
+def _finding(site: Site, saved: _Saved, saves: list[_Saved]) -> Finding:
+    folder = saved.folder
+    restores = list(filter(None, map(site.restore, _damaged(site, folder))))
+    if restores:
+        summary = f"restore its damaged files from the store ({saved.problem})"
+        return Finding("restore", folder.path, summary, [*restores], blocks_resume=True)
+    resumable = _resumable_steps(saves)
+    is_above_a_whole_one = bool(resumable) and saved.step > max(resumable)
+    if is_above_a_whole_one and not _is_accelerate(folder) and not _has_finished(site, saved):
+        return _setting_aside(site, saved)
+    finding = Finding("trainer-incomplete", folder.path, f"is not whole: {saved.problem}")
+    finding.transient = True
+    finding.blocks_resume = saved is saves[-1] and not _is_accelerate(folder)
+    finding.command = site.get_command(folder.path, loose.series_ref(site))
+    if finding.blocks_resume and not finding.command:
+        out_of_the_way = site.folder.at(f"torn-{folder.name}")
+        finding.command = f"mv {shell_word(folder.path)} {shell_word(out_of_the_way)}"
+    return finding
+
+
+def _setting_aside(site: Site, saved: _Saved) -> Finding:
+    path = saved.folder.path
+    summary = f"set it aside, as it is half-written ({saved.problem})"
+    finding = Finding("trainer-half", path, summary, [SetAside(path)], blocks_resume=True)
+    if saved.has_sound_files and not saved.has_optimizer_state:
+        ref = site.watch.ref(path)
+        finding.summary += f"; it may be a final model, so keep it as {ref}"
+        finding.details = {models.KEPT_AS: ref, "step": saved.step}
+    return finding
 
 
 def _is_accelerate(folder: Folder) -> bool:
@@ -79,14 +189,13 @@ def _json(path: str) -> Any:
         return None
 
 
-def _problem(site: Site, folder: Folder) -> str | None:
-    state = folder.at(_STATE)
-    if _STATE not in folder.files and not _is_accelerate(folder):
-        return f"it has no {_STATE}"
-    if _STATE in folder.files and not site.once(
-        "json", [state], lambda: isinstance(_json(state), dict)
-    ):
-        return f"its {_STATE} is torn"
+def _has_whole_state(site: Site, folder: Folder) -> bool:
+    path = folder.at(_STATE)
+    return site.once("json", [path], lambda: isinstance(_json(path), dict))
+
+
+def _damage(site: Site, folder: Folder) -> str | None:
+    """What is wrong with a folder's weights and other tensor files."""
     for name in (name for name in folder.files if name.endswith(".index.json")):
         index = _json(folder.at(name))
         shards = index.get("weight_map") if isinstance(index, dict) else None
