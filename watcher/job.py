@@ -12,7 +12,9 @@ from types import FrameType
 
 from runstow.store import locks, pulse
 from runstow.store.errors import ConflictError, RunstowError, describe
+from runstow.store.remotes import origin
 from runstow.store.root import Root, path_key
+from runstow.store.text import shell_word
 from runstow.watcher.chores import Chores
 from runstow.watcher.findings import Outcome
 from runstow.watcher.patrol import Patrol, log
@@ -30,8 +32,10 @@ _FORWARDED = (
 # For a job that starts `runstow run` on folders of its own, as a sweep does.
 _HELD = "RUNSTOW_HELD"
 _ENDING = (signal.SIGTERM, signal.SIGINT)
-# Schedulers follow SIGTERM with SIGKILL, in 10 to 30 seconds.
-_SECONDS_AFTER_SIGTERM = 2
+# One request to end often arrives twice: a scheduler signals each process, and so does a wrapper.
+_SAME_SIGNAL_SECONDS = 0.5
+_SECONDS_AFTER_SECOND_SIGNAL = 2
+_MAX_NAMED = 5
 
 
 class StartError(RunstowError):
@@ -64,7 +68,13 @@ class Job:
         self._said: set[Outcome] = set()
         self._child: subprocess.Popen[bytes] | None = None
         self._ended_by = 0
+        self._first_signal_at = 0.0
+        self._is_signalled_again = False
         self._deadline = float("inf")
+        self._pass: Pass | None = None
+        self._is_all_stored = False
+        # True if work was left running, so that the process must not wait for its threads.
+        self.was_cut_short = False
 
     def run(self, command: list[str], force: bool = False) -> int:
         """Returns the job's status; the negative of a signal's number if that is what ended it."""
@@ -72,9 +82,9 @@ class Job:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
         try:
-            with pulse.listening(self._stop_if_late), locks.gate(self._folder):
+            with pulse.listening(self._stop_if_signalled), locks.gate(self._folder):
                 if not locks.is_held(self._folder, locks.SUPERVISED):
-                    self._require_safe(self._recover(ingest=False), force)
+                    self._require_safe(self._recover(replace(self._mode, ingest=False)), force)
                 hold, supervision = locks.hold(self._folder), locks.supervise(self._folder)
         except pulse.Stopped:
             return -self._ended_by
@@ -95,43 +105,85 @@ class Job:
         finally:
             os.close(hold)
             os.close(supervision)
-        self._deadline = (
-            time.monotonic() + _SECONDS_AFTER_SIGTERM if self._ended_by else self._deadline
-        )
+        self._finish(job_succeeded=status == 0 and not self._ended_by)
+        return status
+
+    def _finish(self, job_succeeded: bool) -> None:
+        """Recover, store and push. On a thread, because a request to a remote can't be woken."""
+        worker = threading.Thread(target=self._wind_up, args=(job_succeeded,), daemon=True)
+        worker.start()
+        has_explained = False
+        while worker.is_alive() and not self._is_signalled_again:
+            worker.join(0.1)
+            if self._ended_by and worker.is_alive() and not has_explained:
+                log.info("storing what the job left; signal again to stop now")
+                has_explained = True
+        # Long enough for a small save, and for the work to stop at its next beat.
+        worker.join(_SECONDS_AFTER_SECOND_SIGNAL)
+        self._deadline = time.monotonic()
+        if worker.is_alive():
+            self.was_cut_short = True
+            worker.join(1)
+            self._say_what_is_left()
+
+    def _wind_up(self, job_succeeded: bool) -> None:
         try:
-            with (
-                suppress(pulse.Stopped),
-                pulse.listening(self._stop_if_late),
-                locks.gate(self._folder),
-            ):
-                self._recover(ingest=True)
+            with suppress(pulse.Stopped), pulse.listening(self._stop_if_late):
+                with locks.gate(self._folder):
+                    self._recover(replace(self._mode, job_succeeded=job_succeeded))
+                self._is_all_stored = True
+                Chores(self._root, self._config).wind_up()
         except (OSError, RunstowError) as error:
             log.error("%s", describe(error))
-        return status
+
+    def _say_what_is_left(self) -> None:
+        if not self._is_all_stored:
+            site = self._pass.storing_in if self._pass else None
+            paths = sorted(site.unstored) if site else []
+            named = ", ".join(paths[:_MAX_NAMED])
+            if len(paths) > _MAX_NAMED:
+                named += f" and {len(paths) - _MAX_NAMED:,} more"
+            what = f"not stored: {named}" if paths else "not all is checked and stored"
+            command = f"runstow recover {shell_word(self._folder)} --writer-gone"
+            log.warning("stopped early; %s; run `%s`", what, command)
+        with suppress(RunstowError):
+            if origin.configured(self._root):
+                log.warning("stopped early; not all is pushed; run `runstow push`")
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         is_running = self._child is not None and self._child.returncode is None
         if number in _ENDING or (self._child is None and number == signal.SIGHUP):
-            self._ended_by, self._deadline = number, time.monotonic()
+            self._note_request_to_end(number)
         # A terminal sends Ctrl-C to the job as well; a second one would abort its clean-up.
         if self._child and is_running and not (number == signal.SIGINT and _is_in_foreground()):
             with suppress(ProcessLookupError):
                 os.kill(self._child.pid, number)
 
+    def _note_request_to_end(self, number: int) -> None:
+        now = time.monotonic()
+        if not self._ended_by:
+            self._first_signal_at = now
+        elif now - self._first_signal_at >= _SAME_SIGNAL_SECONDS:
+            self._is_signalled_again = True
+        self._ended_by = number
+
+    def _stop_if_signalled(self, _: int) -> None:
+        if self._ended_by:
+            raise pulse.Stopped
+
     def _stop_if_late(self, _: int) -> None:
         if time.monotonic() >= self._deadline:
             raise pulse.Stopped
 
-    def _recover(self, ingest: bool) -> list[Outcome]:
-        mode, outcomes = replace(self._mode, ingest=ingest), []
-        for outcome in Pass(self._root, self._watch, mode, gated=self._folder).run(self._folder):
+    def _recover(self, mode: Mode) -> list[Outcome]:
+        outcomes = []
+        self._pass = Pass(self._root, self._watch, mode, gated=self._folder)
+        for outcome in self._pass.run(self._folder):
             outcomes.append(outcome)
             is_others = outcome.state == "running" and locks.is_held(self._folder, locks.SUPERVISED)
             if outcome not in self._said and not is_others:
                 self._said.add(outcome)
                 self._say(outcome)
-        if ingest:
-            Chores(self._root, self._config).wind_up()
         return outcomes
 
     def _require_safe(self, outcomes: list[Outcome], force: bool) -> None:
@@ -147,6 +199,10 @@ class Job:
         has_ended, wakeup = threading.Event(), threading.Event()
         keeper = threading.Thread(target=self._keep, args=(has_ended, wakeup), daemon=True)
         keeper.start()
+        # A signal that lands on another thread, or just before the call, would not end a plain wait.
+        while child.poll() is None:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(1)
         status = child.wait()
         has_ended.set()
         wakeup.set()
@@ -183,7 +239,7 @@ class Job:
                 due = patrol.step()
                 chores.step([patrol], is_idle=False)
                 pulse.beat()
-                if wakeup.wait(max(0.02, min(due - time.time(), 1))):
+                if wakeup.wait(max(0.02, min(due - time.monotonic(), 1))):
                     pulse.beat()
                     time.sleep(0.05)
         finally:
