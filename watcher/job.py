@@ -199,7 +199,7 @@ class Job:
         has_ended, wakeup = threading.Event(), threading.Event()
         keeper = threading.Thread(target=self._keep, args=(has_ended, wakeup), daemon=True)
         keeper.start()
-        # A signal that lands on another thread, or just before the call, would not end a plain wait.
+        # A signal that lands on another thread, or just before the call, does not end a plain wait.
         while child.poll() is None:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(1)
