@@ -176,3 +176,15 @@ def test_a_second_signal_stops_it_while_the_remote_hangs(run, store, monkeypatch
             process.terminate()
             assert process.wait(30) == 9
             assert "not all is pushed" in process.stderr.read()
+
+
+def test_a_trainer_that_outlives_its_signalled_script_is_waited_for(run, store):
+    scenes.trainer_checkpoint(run.parent / "staged", 7)
+    save = f"sleep 1; mv staged/checkpoint-7 {run}; exit"
+    write("train.sh", f"trap '{save}' TERM; echo; while :; do sleep 0.05; done")
+    command = [*RUNSTOW, "run", run, "--min-free", "0", "--", "sh", "-c", "sh train.sh; true"]
+    with background(*command, stdout=subprocess.PIPE, start_new_session=True) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.wait(60) == -signal.SIGTERM
+    assert store.resolve("run/checkpoints@{step=7}")

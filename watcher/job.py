@@ -17,6 +17,8 @@ from runstow.store.root import Root, path_key
 from runstow.store.text import shell_word
 from runstow.watcher.chores import Chores
 from runstow.watcher.findings import Outcome
+from runstow.watcher.liveness import Judge
+from runstow.watcher.own_changes import OwnChanges
 from runstow.watcher.patrol import Patrol, log
 from runstow.watcher.recovery import Pass
 from runstow.watcher.settings import Config, Mode, Watch
@@ -35,6 +37,8 @@ _ENDING = (signal.SIGTERM, signal.SIGINT)
 # One request to end often arrives twice: a scheduler signals each process, and so does a wrapper.
 _SAME_SIGNAL_SECONDS = 0.5
 _SECONDS_AFTER_SECOND_SIGNAL = 2
+# How long processes that outlive the job are waited for, once they change nothing.
+_SECONDS_FOR_STRAYS = 15
 _MAX_NAMED = 5
 
 
@@ -61,6 +65,7 @@ class Job:
             workers=pulse.cores(),
             min_free=config.min_free,
             inside="" if outer == folder else outer,
+            job_folder=folder,
         )
         self._config = replace(
             config, watches=[replace(watch, name=watch.ref(folder), path=folder)]
@@ -90,6 +95,7 @@ class Job:
             return -self._ended_by
         try:
             if self._ended_by:
+                os.close(supervision)
                 return -self._ended_by
             # The job inherits the hold, which therefore outlives a kill of this process.
             os.set_inheritable(hold, True)
@@ -101,10 +107,12 @@ class Job:
                 raise StartError(error) from None
             if self._ended_by:
                 self._child.send_signal(self._ended_by)
-            status = self._accompany(self._child)
+        except BaseException:
+            os.close(supervision)
+            raise
         finally:
             os.close(hold)
-            os.close(supervision)
+        status = self._accompany(self._child, supervision)
         self._finish(job_succeeded=status == 0 and not self._ended_by)
         return status
 
@@ -194,7 +202,7 @@ class Job:
                 f" {unsafe[0].text}); --force starts it anyway"
             )
 
-    def _accompany(self, child: subprocess.Popen[bytes]) -> int:
+    def _accompany(self, child: subprocess.Popen[bytes], supervision: int) -> int:
         """Store beside the job on a thread, so that its end is seen at once."""
         has_ended, wakeup = threading.Event(), threading.Event()
         keeper = threading.Thread(target=self._keep, args=(has_ended, wakeup), daemon=True)
@@ -204,10 +212,33 @@ class Job:
             with suppress(subprocess.TimeoutExpired):
                 child.wait(1)
         status = child.wait()
+        os.close(supervision)
+        if self._ended_by:
+            self._wait_for_the_rest()
         has_ended.set()
         wakeup.set()
         keeper.join(1 if self._ended_by else None)
         return status
+
+    def _wait_for_the_rest(self) -> None:
+        """A signal ends a shell script at once, while the trainer that it started still saves."""
+        judge = Judge(self._root.path, OwnChanges(self._root), single_host=True)
+        fingerprint, changed_at = 0, time.monotonic()
+        while self._has_stray_processes() and not self._is_signalled_again:
+            if time.monotonic() - changed_at > _SECONDS_FOR_STRAYS:
+                log.warning(
+                    "a process of the job is still running; what it saves from now on is stored by"
+                    " the next `runstow run` or `runstow recover`"
+                )
+                return
+            time.sleep(0.5)
+            life = judge.life_of([self._folder])
+            if life.fingerprint != fingerprint:
+                fingerprint, changed_at = life.fingerprint, time.monotonic()
+
+    def _has_stray_processes(self) -> bool:
+        """Whether the directory is still held, and no other rank's `run` will store after us."""
+        return locks.is_held(self._folder) and not locks.is_held(self._folder, locks.SUPERVISED)
 
     def _keep(self, has_ended: threading.Event, wakeup: threading.Event) -> None:
         def stop_if_ended(_: int) -> None:

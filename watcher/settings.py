@@ -46,6 +46,7 @@ class Mode:
     workers: int = 1
     inside: str = ""
     min_free: int | None = None
+    job_folder: str = ""  # under `run`, its DIR
     job_succeeded: bool = False  # `run` has just seen the job exit with 0, unsignalled
 
 
