@@ -1,6 +1,7 @@
 """A run's repairs follow it when it is renamed or moved."""
 
 import shutil
+import time
 
 import pytest
 import scenes
@@ -65,3 +66,21 @@ def test_a_renamed_run_keeps_its_count_and_its_partial_mark(run, store):
     assert [(each["name"], each["repairs"]) for each in cli_json("status")[0]["runs"]] == [
         ("renamed", 2)
     ]
+
+
+def test_a_twin_copy_inherits_no_undo(run):
+    WRECKS["glued_tail"](run / "a")
+    shutil.copytree(run / "a", run / "b")
+    time.sleep(0.05)  # creation times are only as fine as the kernel's tick
+    recover(run / "a", writer_gone=True)
+    undo(run / "a")
+    shutil.rmtree(run / "a")
+    assert not left(recover(run / "b", writer_gone=True))
+
+
+def test_a_folder_that_was_set_aside_comes_back_on_another_disk(run, in_memory):
+    WRECKS["half_trainer_checkpoint"](run)
+    before = contents(run)
+    recover(run, writer_gone=True)
+    undo(moved := shutil.move(run, in_memory / "moved"))
+    assert contents(moved) == before

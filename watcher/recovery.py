@@ -45,6 +45,7 @@ class Pass:
         self.storing_in: Site | None = None
         self._timer = timer or QuietTimer()
         self._own_changes = OwnChanges(root)
+        self._journals = repair_history.Index(root)
         self._judge = Judge(
             root.path,
             self._own_changes,
@@ -111,7 +112,7 @@ class Pass:
                 yield from self._sites(inner, functools.partial(folder.release, name), wanted)
 
     def _site(self, folder: Folder) -> Site:
-        site = Site(self.root, self.watch, self.mode, folder)
+        site = Site(self.root, self.watch, self.mode, folder, self._journals)
         layouts.claim(site)
         return site
 
@@ -317,6 +318,7 @@ class Pass:
             "pass": self.id,
             "unit": unit.roots,
             "newest_ns": life.written_ns,
+            "witnesses": repair_history.witnesses_of(site.path, site.files),
         }
         own = [p for p in site.files if names.is_within(p, finding.path) or p == unit.roots[0]]
         margin_bytes = 0

@@ -2,7 +2,7 @@
 
 A journal is named after the path that its directory had. Each repair also records the directory's
 identity, which a rename keeps. After a move to another disk, and for records without an identity,
-a file that the repair wrote shows where the directory went.
+the size and mtime of a few of its files show where it went.
 """
 
 import copy
@@ -10,6 +10,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -20,7 +21,8 @@ from runstow.store.root import Root
 from runstow.watcher.findings import Finding
 from runstow.watcher.steps import Step
 
-_MAX_WITNESSES = 20
+_MAX_WITNESSES = 30
+_TICK_NS = 12_000_000  # file times lag the clock by up to a tick of the kernel
 
 
 @dataclass
@@ -86,11 +88,26 @@ class _Origin(NamedTuple):
 
 
 class _Witness(NamedTuple):
-    """A file that a repair left, or that its undo would, by its path within the directory."""
+    """A file that was in a directory, by its path within it."""
 
     relative: str
     size: int
     mtime_ns: int
+
+
+@dataclass
+class _Traces:
+    """What shows a directory to be the one that was repaired, when its identity does not."""
+
+    last_repair_ns: int
+    witnesses: list[_Witness]
+
+
+def witnesses_of(folder: str, files: dict[str, os.stat_result]) -> list[_Witness]:
+    """A few files by which to know `folder` later. The oldest and the newest tend to last."""
+    by_age = sorted(files.items(), key=lambda file: file[1].st_mtime_ns)
+    chosen = dict(by_age[:3] + by_age[-3:])
+    return [_Witness(p.removeprefix(folder), s.st_size, s.st_mtime_ns) for p, s in chosen.items()]
 
 
 def _origin_of(repair: Repair) -> _Origin:
@@ -112,18 +129,26 @@ def _read(path: str) -> Iterator[Repair]:
 
 
 @functools.lru_cache(maxsize=20_000)
-def _origins_in(path: str, version: tuple[int, ...]) -> dict[_Origin, list[_Witness]]:
+def _origins_in(path: str, version: tuple[int, ...]) -> dict[_Origin, _Traces]:
     """A journal's directories. `version` is only there to tell the cache when it has grown."""
-    origins: dict[_Origin, list[_Witness]] = {}
+    origins: dict[_Origin, _Traces] = {}
     for repair in _read(path):
         origin = _origin_of(repair)
-        witnesses = origins.setdefault(origin, [])
+        time_ns = int(datetime.fromisoformat(repair.record["time"]).timestamp() * 1e9)
+        witnesses = origins.setdefault(origin, _Traces(time_ns, [])).witnesses
+        witnesses += (_Witness(*witness) for witness in repair.record.get("witnesses", ()))
         for step in repair.steps:
             relative = step["path"].removeprefix(origin.path)
             for state in (step["after"], step["before"]):
-                if state and state["type"] == "file" and len(witnesses) < _MAX_WITNESSES:
+                if state and state["type"] == "file":
                     witnesses.append(_Witness(relative, state["size"], state["mtime_ns"]))
+        del witnesses[_MAX_WITNESSES:]
     return origins
+
+
+def _origins(path: str) -> dict[_Origin, _Traces]:
+    status = disk.lstat(path)
+    return _origins_in(path, tuple(disk.version(status))) if status else {}
 
 
 class _Search:
@@ -140,15 +165,29 @@ class _Search:
     def _by_identity(self) -> dict[str, str]:
         return {identity: folder for folder, identity in self._identities.items() if identity}
 
-    def find(self, origin: _Origin, witnesses: list[_Witness]) -> str | None:
+    def find(self, origin: _Origin, traces: _Traces) -> str | None:
         if origin.identity in self._by_identity:
             return self._by_identity[origin.identity]
-        if not witnesses or os.path.lexists(origin.path):
+        if os.path.lexists(origin.path):
             return None
-        for folder in self._identities:
-            if any(_is_there(folder, witness) for witness in witnesses):
-                return folder
-        return None
+        return next((f for f in self._identities if _is_copy_of(f, origin, traces)), None)
+
+
+def _is_copy_of(folder: str, origin: _Origin, traces: _Traces) -> bool:
+    if not any(_is_there(folder, witness) for witness in traces.witnesses):
+        return False
+    # A copy that was made before the repair is a twin, with a history of its own.
+    birth_ns = disk.birth_ns(folder) + _TICK_NS
+    return not origin.identity or birth_ns == _TICK_NS or birth_ns >= traces.last_repair_ns
+
+
+def _is_still_at_its_path(origin: _Origin, traces: _Traces) -> bool:
+    """False if a directory has made way for a new run of its name. A restored copy still counts."""
+    if not origin.identity or identity_of(origin.path) in (origin.identity, ""):
+        return True
+    if _find_nearby(origin):
+        return False
+    return not traces.witnesses or any(_is_there(origin.path, w) for w in traces.witnesses)
 
 
 def _is_there(folder: str, witness: _Witness) -> bool:
@@ -159,10 +198,8 @@ def _is_there(folder: str, witness: _Witness) -> bool:
     return (status.st_size, status.st_mtime_ns) == (witness.size, witness.mtime_ns)
 
 
-def _find_nearby(origin: _Origin) -> str:
-    """Where a directory is if it, or one above it, was renamed in place; else where it was."""
-    if not origin.identity or identity_of(origin.path) == origin.identity:
-        return origin.path
+def _find_nearby(origin: _Origin) -> str | None:
+    """Where a directory is, if it or one above it was renamed within its parent."""
     parent = origin.path
     while parent != "/":
         inner = origin.path.removeprefix(parent)
@@ -170,7 +207,7 @@ def _find_nearby(origin: _Origin) -> str:
         for sibling in _subfolders(parent):
             if os.path.isdir(sibling + inner) and identity_of(sibling + inner) == origin.identity:
                 return sibling + inner
-    return origin.path
+    return None
 
 
 def _subfolders(folder: str) -> list[str]:
@@ -215,12 +252,11 @@ def _relocate(repair: Repair, folder: str) -> None:
     repair.record = record
 
 
-def _gather(root: Root, locate: Callable[[_Origin, list[_Witness]], str | None]) -> list[Repair]:
-    """The repairs of each directory that `locate` gives a path for, newest first."""
+def _gather(paths: Iterable[str], locate: Callable[[_Origin, _Traces], str | None]) -> list[Repair]:
+    """From these journals, the repairs of each directory that `locate` places, newest first."""
     found = []
-    for path in journal.paths(root):
-        origins = _origins_in(path, tuple(disk.version(os.stat(path))))
-        places = {origin: locate(origin, witnesses) for origin, witnesses in origins.items()}
+    for path in paths:
+        places = {origin: locate(origin, traces) for origin, traces in _origins(path).items()}
         if not any(places.values()):
             continue
         for repair in _read(path):
@@ -258,16 +294,32 @@ def has_pending(root: Root, folder: str) -> bool:
     return any(repair.state == "pending" for repair in _read(journal.path_for(root, folder)))
 
 
-def of_site(root: Root, folder: str) -> list[Repair]:
-    """The repairs of one directory, under any path that it has had, newest first."""
-    search = _Search(lambda: [folder])
+class Index:
+    """Which journals may have a directory's repairs. It is read once, for a whole pass."""
 
-    def locate(origin: _Origin, witnesses: list[_Witness]) -> str | None:
-        if origin.path == folder:  # unless it has made way for a new run of that name
-            return folder if _find_nearby(origin) == folder else None
-        return search.find(origin, witnesses)
+    def __init__(self, root: Root) -> None:
+        self._root = root
 
-    return _gather(root, locate)
+    @functools.cached_property
+    def _of_moved_directories(self) -> list[str]:
+        def has_moved(origin: _Origin) -> bool:
+            if origin.identity:
+                return identity_of(origin.path) != origin.identity
+            return not os.path.lexists(origin.path)
+
+        return [path for path in journal.paths(self._root) if any(map(has_moved, _origins(path)))]
+
+    def of_site(self, folder: str) -> list[Repair]:
+        """The repairs of one directory, under any path that it has had, newest first."""
+        search = _Search(lambda: [folder])
+
+        def locate(origin: _Origin, traces: _Traces) -> str | None:
+            if origin.path == folder:
+                return folder if _is_still_at_its_path(origin, traces) else None
+            return search.find(origin, traces)
+
+        own = journal.path_for(self._root, folder)
+        return _gather(sorted({own, *self._of_moved_directories}), locate)
 
 
 def within(root: Root, folder: str, run_folders: Iterable[str] = ()) -> list[Repair]:
@@ -280,19 +332,20 @@ def within(root: Root, folder: str, run_folders: Iterable[str] = ()) -> list[Rep
     else:
         search = _Search(lambda: _around_and_below(folder, root.path))
 
-    def locate(origin: _Origin, witnesses: list[_Witness]) -> str:
+    def locate(origin: _Origin, traces: _Traces) -> str | None:
         if origin.identity and identity_of(origin.path) == origin.identity:
             return origin.path
-        place = search.find(origin, witnesses)
-        if place is None and os.path.lexists(origin.path):
-            place = _find_nearby(origin)
-        return place or origin.path
+        place = search.find(origin, traces)
+        if place or _is_still_at_its_path(origin, traces):
+            return place or origin.path
+        # Its path is another run's now. Only the list of all repairs shows it there.
+        return _find_nearby(origin) or (origin.path if folder == "/" else None)
 
     def is_inside(repair: Repair) -> bool:
         paths = [repair.record["path"], *(step["path"] for step in repair.steps)]
         return any(names.is_within(path, folder) for path in paths)
 
-    return [repair for repair in _gather(root, locate) if is_inside(repair)]
+    return [repair for repair in _gather(journal.paths(root), locate) if is_inside(repair)]
 
 
 def publication(history: list[Repair], path: str, status: os.stat_result) -> Repair | None:

@@ -33,7 +33,10 @@ def digest_of_versions(files: Iterable[tuple[str, os.stat_result | None]]) -> st
 
 
 class Site:
-    def __init__(self, root: Root, watch: Watch, mode: Mode, folder: Folder) -> None:
+    def __init__(
+        self, root: Root, watch: Watch, mode: Mode, folder: Folder, journals: repair_history.Index
+    ) -> None:
+        self._journals = journals
         self.root, self.watch, self.mode, self.folder = root, watch, mode, folder
         self.path = folder.path
         self.claims: dict[Any, set[str]] = {}  # by layout
@@ -63,7 +66,8 @@ class Site:
     def read_history(self) -> list[Repair]:
         if not self.root.exists():
             return []
-        return repair_history.of_site(self.root.open(), self.path)
+        self.root.open()
+        return self._journals.of_site(self.path)
 
     @functools.cached_property
     def _folders_by_path(self) -> dict[str, Folder]:

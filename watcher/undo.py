@@ -130,6 +130,7 @@ def _undo_one(
     finding = Finding("undo", record["path"], f"took back: {record['summary']}", actions)
     header = {"dir": record["dir"], "pass": pass_id, "unit": record["unit"], "undoes": repair.id}
     header |= {"newest_ns": life.written_ns, "files": repair.files}
+    header["witnesses"] = record.get("witnesses", [])
     done = repairs.perform(
         root, own_changes, finding, header, require_no_writer, neighbours=[], despite_readers=True
     )
