@@ -110,3 +110,24 @@ def test_a_folder_with_optimizer_state_gets_no_ref(run, store, model):
     write(model / "optimizer.pt", scenes.torch_bytes({}))
     recover(run, writer_gone=True)
     assert not model.exists() and not store.ls(REF)
+
+
+def test_a_script_that_hides_its_trainers_death_makes_no_model(run, store, model):
+    write(model / "optimizer.pt", scenes.torch_bytes({}))
+    model.rename("staged")
+    cli("run", run, "--", "sh", "-c", f"mv staged {model}; touch {run}/all_results.json")
+    assert not model.exists() and not store.ls(REF)
+
+
+def test_a_new_run_under_an_archived_runs_name_retires_nothing(run, store, model, tmp_path):
+    before = contents(run)
+    recover(run, writer_gone=True)
+    (tmp_path / "archive").mkdir()
+    archived = run.rename(tmp_path / "archive/run")
+    trainer_checkpoint(run, 1500)
+    recover(run)
+    assert store.resolve(REF)
+    with pytest.raises(NotFoundError):
+        undo(run)
+    undo(archived)
+    assert contents(archived) == before

@@ -108,17 +108,17 @@ def _is_model(site: Site, saved: _Saved, saves: list[_Saved]) -> bool:
 
 def _has_finished(site: Site, saved: _Saved) -> bool:
     """Whether the run ended with this folder. Older results are those of a run that was resumed."""
+    files = site.folder.files
+    last_step = _last_step(site) if _STATE in files else None
+    if last_step is not None and last_step >= saved.step:
+        return True
+    if saved.has_optimizer_state:
+        return False  # a script around a job that died may exit 0, and write results too
     written_ns = max((status.st_mtime_ns for _, status in saved.folder.walk()), default=0)
     if site.mode.job_succeeded or _was_stored_as_final(site, saved, written_ns):
         return True
-    files = site.folder.files
-    results_ns = max((files[name].st_mtime_ns for name in _RESULTS if name in files), default=None)
-    if results_ns is None:
-        return False
-    last_step = _last_step(site) if _STATE in files else None
-    if last_step is None:
-        return results_ns >= written_ns - _RESULTS_SLACK_NS
-    return last_step >= saved.step or results_ns > written_ns
+    results = [files[name].st_mtime_ns for name in _RESULTS if name in files]
+    return last_step is None and any(ns >= written_ns - _RESULTS_SLACK_NS for ns in results)
 
 
 def _was_stored_as_final(site: Site, saved: _Saved, written_ns: int) -> bool:
