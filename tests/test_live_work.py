@@ -322,3 +322,45 @@ def test_a_recovered_layer_gets_the_mode_that_its_job_meant(run):
     write(run / "l3_census_raw.tmp/tmpa1b2c3d4.npy", b"").chmod(0o600)
     recover(run, writer_gone=True)
     assert (run / NPZ).stat().st_mode & 0o777 == 0o664
+
+
+def test_a_download_is_not_a_log_that_grows(run, store):
+    store.init()
+    data = scenes.lines(scenes.prompts(9))[:-1]
+    with open(run / "manifest.jsonl", "wb", 0) as download:
+        for start in range(0, len(data), 50):
+            _as_agent(run)
+            download.write(data[start : start + 50])
+    _as_agent(run)
+    assert contents(run) == {"manifest.jsonl": data}
+
+
+def test_a_watch_inside_a_checkout_is_in_that_checkout(run):
+    write(run / ".git/HEAD", "")
+    path = write(run / "data/events.jsonl", '{}\n{"a')
+    assert left(_as_agent(run / "data")) and path.read_text() == '{}\n{"a'
+
+
+def test_run_leaves_the_fixtures_of_a_checkout_alone(run):
+    write(run / ".git/HEAD", "")
+    write(run / "tests/events.jsonl", "{}")
+    write(run / "tests/metrics.jsonl", '{}\n{"a')
+    own = write(run / "metrics.jsonl", '{}\n{"a')
+    before = contents(run / "tests")
+    cli("run", run, "--", "true")
+    assert contents(run / "tests") == before and own.read_text() == "{}\n"
+
+
+def test_no_row_is_dropped_from_a_read_only_manifest(run):
+    write(run / scenes.twin_rows(run)[0]["tensor_file"], b"")
+    for name in scenes.TWINS:
+        (run / name).chmod(0o444)
+    before = contents(run)
+    assert "read-only" in left(recover(run, writer_gone=True))[0].text and contents(run) == before
+
+
+def test_no_run_is_revived_beside_one_that_can_be_resumed(run):
+    _attempt(run, "run_1", steps=[2])
+    age(run)
+    _attempt(run, "run_2", steps=[2], point=False)
+    assert not _repaired(recover(run, writer_gone=True))

@@ -21,7 +21,7 @@ _TOGETHER_NS = 60 * 10**9
 
 
 def newer_attempt(run: str, compatibility_hash: str | None) -> str | None:
-    """The name of a newer sibling of `run` that has the same configuration, or may have."""
+    """The name of a newer or resumable sibling that has `run`'s configuration, or may have."""
     parent, name = os.path.split(run)
     if not name.startswith(_PREFIX):
         return None
@@ -29,7 +29,8 @@ def newer_attempt(run: str, compatibility_hash: str | None) -> str | None:
         sibling = f"{parent}/{other}"
         if other == name or not other.startswith(_PREFIX) or not _is_run(sibling):
             continue
-        if _is_newer(sibling, run) and not _differ(run, compatibility_hash, sibling):
+        is_taken = _is_resumable(sibling) or _is_newer(sibling, run)
+        if is_taken and not _differ(run, compatibility_hash, sibling):
             return other
     return None
 
@@ -45,14 +46,17 @@ def _is_newer(one: str, other: str) -> bool:
     return _natural_order(one) > _natural_order(other)
 
 
+def _is_resumable(run: str) -> bool:
+    has_pointer = os.path.exists(f"{run}/{pointers.FOLDER}/{pointers.POINTER}")
+    return has_pointer and not os.path.exists(f"{run}/run_complete.json")
+
+
 def _last_write_ns(run: str) -> int:
-    times = [0]
-    for folder in (run, f"{run}/{pointers.FOLDER}"):
-        for name in disk.list_names(folder):
-            status = disk.lstat(f"{folder}/{name}")
-            if status and name != pointers.FOLDER:
-                times.append(status.st_mtime_ns)
-    return max(times)
+    """By the trainer's own files, so that a note added later makes no run the newer one."""
+    folder = f"{run}/{pointers.FOLDER}"
+    paths = [f"{folder}/{name}" for name in disk.list_names(folder) if name.endswith(".pt")]
+    statuses = map(disk.lstat, [f"{run}/manifest.json", *paths])
+    return max((status.st_mtime_ns for status in statuses if status), default=0)
 
 
 def _natural_order(name: str) -> str:

@@ -64,7 +64,8 @@ def unit(site: Site, path: str, is_in_dataset: bool = False) -> Unit:
         if all(os.path.exists(f"{run}/{name}") for name in ("run_complete.json", "events.jsonl")):
             findings = [_only_reported(finding, "the run is finished") for finding in findings]
     is_declared = matches(site.watch.relative(path), site.watch.logs)
-    if site.mode.unattended and not (run or is_in_dataset or is_declared or was_seen_growing):
+    is_known = run or is_in_dataset or is_declared or was_seen_growing
+    if findings and not is_known and (site.mode.unattended or _is_in_the_jobs_source(site)):
         findings = _for_an_unknown_writer(site, log, findings)
     length = log.whole_bytes if findings else site.files[path].st_size
     artifacts = [loose.context(site, path, length)] if length else []
@@ -74,26 +75,32 @@ def unit(site: Site, path: str, is_in_dataset: bool = False) -> Unit:
 def _was_seen_growing(site: Site, log: "Log") -> bool:
     """Whether a look ever found it longer than the look before, as a job's appends leave it."""
     status = site.files[log.path]
-    key, inode = f"growth:{log.path}", str(status.st_ino)
+    key = f"growth:{log.path}"
+    inode = f"{status.st_ino}-{disk.birth_ns(log.path)}"  # git's new file may get the old number
     has_grown = False
     for earlier in site.recall(key, inode):
-        # A file that is being created is empty for a moment, and a copy has its mtime set back.
-        least_gap_ns = 0 if earlier["size"] else 10**9
-        is_later = status.st_mtime_ns - earlier["mtime_ns"] >= least_gap_ns
-        is_longer = status.st_size > earlier["size"]
-        # A file that its writer always leaves without a final newline is saved, not appended to.
-        is_appended = is_later and is_longer and not earlier["is_unended"]
-        has_grown = earlier["has_grown"] or is_appended
-    seen = {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "is_unended": log.is_unended}
+        # A download is seen empty or within a line, and a copy has its mtime set back at its end.
+        is_appended = earlier["is_ended"] and 0 < earlier["size"] < status.st_size
+        is_set_back = status.st_mtime_ns < earlier["mtime_ns"]
+        has_grown = (earlier["has_grown"] or is_appended) and not is_set_back
+    seen = {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "is_ended": not log.tail}
     site.remember(key, inode, seen | {"has_grown": has_grown})
     return has_grown
 
 
+def _is_in_the_jobs_source(site: Site) -> bool:
+    """Whether `run` was given a directory with a checkout, and the site is a folder of that."""
+    top = site.mode.job_folder
+    if not top or site.path == top:
+        return False
+    return any(_is_checkout(folder) for folder in _upwards(site.path) if is_within(folder, top))
+
+
 def _for_an_unknown_writer(site: Site, log: "Log", findings: list[Finding]) -> list[Finding]:
-    """What the agent does about a file that has a log's name, but may be input or a fixture."""
+    """What is done, unasked, about a file that has a log's name, but may be input or a fixture."""
     if log.is_unended:
         findings = [finding for finding in findings if finding.rule != "log-tail"]
-    if not any(map(_is_checkout, _folders_up_to_the_watch(site))):
+    if not any(map(_is_checkout, _upwards(site.path))):
         return findings
     reports = [_only_reported(finding, "it may be a checkout's own file") for finding in findings]
     for report in reports:
@@ -108,9 +115,15 @@ def _only_reported(finding: Finding, why: str) -> Finding:
     return Finding(finding.rule, finding.path, f"{why}, so nothing will {finding.summary}")
 
 
-def _folders_up_to_the_watch(site: Site) -> Iterator[str]:
-    folder = site.path
-    while is_within(folder, site.watch.path) and folder != "/":
+def as_read_only(finding: Finding) -> Finding:
+    """The report that stands for a repair which would change a read-only log."""
+    report = _only_reported(finding, "it is read-only")
+    report.blocks_resume = finding.blocks_resume
+    return report
+
+
+def _upwards(folder: str) -> Iterator[str]:
+    while folder != "/":
         yield folder
         folder = os.path.dirname(folder)
 
@@ -121,7 +134,9 @@ def _is_checkout(folder: str) -> bool:
 
 def _training_run(site: Site) -> str | None:
     """The directory, at or above the site and within its watch, that has checkpoints."""
-    for folder in _folders_up_to_the_watch(site):
+    for folder in _upwards(site.path):
+        if not is_within(folder, site.watch.path):
+            return None
         if folder != site.path and _is_checkout(folder):
             return None  # its subfolders hold source, whatever was trained at its top
         inside = [*disk.list_names(folder), *disk.list_names(f"{folder}/checkpoints")]
@@ -168,20 +183,13 @@ class Log:
             # The executor replaces it by a mended copy, which would lose a waking writer's append.
             finding.wait = "clear"
             finding.summary += ", in a copy, as it has other hard links"
-        return [self._unless_read_only(finding)]
-
-    def _unless_read_only(self, finding: Finding) -> Finding:
-        if not self.is_read_only:
-            return finding
-        report = _only_reported(finding, "it is read-only")
-        report.blocks_resume = finding.blocks_resume
-        return report
+        return [as_read_only(finding) if self.is_read_only else finding]
 
     def rewriting(self) -> Finding:
         summary = f"rewrite {count(len(self.broken), 'line')} as whole records"
         summary += f", from line {self.broken[0]}"
         finding = Finding("log-lines", self.path, summary, [self.rewrite()], blocks_resume=True)
-        return self._unless_read_only(finding)
+        return as_read_only(finding) if self.is_read_only else finding
 
     def lines(self, drop: Callable[[Any], bool] = lambda _: False) -> Iterator[tuple[Any, bytes]]:
         """The log as it should be: each record with its line. A blank line has no record."""

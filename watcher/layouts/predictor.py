@@ -185,7 +185,13 @@ def _findings(dataset: _Dataset, group: list[_Manifest], files: set[str]) -> lis
             findings.append(Finding("restore", path, summary, [restore], blocks_resume=True))
         else:
             lost.add(path)
-    return findings + ([_dropping(dataset, group, lost, findings)] if lost else [])
+    if lost:
+        findings.append(_dropping(dataset, group, lost, findings))
+    read_only = {manifest.log.path for manifest in group if manifest.log.is_read_only}
+    for index, finding in enumerate(findings):
+        if any(action.path in read_only for action in finding.actions):
+            findings[index] = logs.as_read_only(finding)
+    return findings
 
 
 def _dropping(
