@@ -169,12 +169,49 @@ def test_a_copy_without_mtimes_is_merged(run, sizes, described, seconds_apart, m
     _assert_merged(run, sum(sizes))
 
 
-@pytest.mark.parametrize("has_equal_mtimes", [False, True])
-def test_batches_of_varying_size_are_no_retry(run, has_equal_mtimes):
-    Extractor(run).attempt([2, 2, 4, 4, 3], prompts(30))
-    if has_equal_mtimes:
-        age(run)
+@pytest.mark.parametrize("described", [15, 30])
+def test_batches_of_varying_size_are_no_retry(run, described):
+    Extractor(run).attempt([2, 2, 4, 4, 3], prompts(described))
     _assert_merged(run, 15)
+
+
+@pytest.mark.parametrize("described", [12, 28, 36, 64])
+@pytest.mark.parametrize("order", ["equal", "by name", "by batch", "slowly by name"])
+def test_a_copy_of_a_retry_at_another_size_is_reported(run, described, order):
+    scratch = Extractor(run).attempt([8] * 5).attempt([4] * 3, prompts(described)).scratch
+    paths = sorted(scratch.iterdir())
+    if order == "by batch":
+        paths.sort(key=lambda path: path.stem[-1])
+    _restamp(paths, {"equal": 0, "slowly by name": 2}.get(order, 0.001))
+    _assert_refused(run, "retry")
+
+
+@pytest.mark.parametrize(("journal_rows", "is_torn"), [(16, False), (12, False), (14, True)])
+def test_a_writer_goes_on_after_the_clock_was_set_back(run, journal_rows, is_torn):
+    with CensusWriter(run, 3, chunk_rows=4) as writer:
+        for start in range(0, 16, 4):
+            batch = {name: values[start : start + 4] for name, values in activations(20).items()}
+            writer.append(prompts(20)[start : start + 4], batch)
+    journal = run / USUAL / "_metadata.jsonl"
+    kept = journal.read_bytes().splitlines(keepends=True)[:journal_rows]
+    journal.write_bytes(b"".join(kept) + (b'{"' if is_torn else b""))
+    for number, seconds in enumerate([3600, 3601, 2, 3]):
+        moment = time.time() - DAY + seconds
+        for path in (run / USUAL).glob(f"*{number}.npy"):
+            os.utime(path, (moment, moment))
+    assert _finish(run, 20) == journal_rows
+    assert_layer(run / NPZ, 20)
+
+
+@pytest.mark.parametrize("has_first_chunk", [False, True])
+def test_two_scratches_without_a_durable_row_block_no_writer(run, has_first_chunk):
+    for name in (USUAL, OTHER):
+        (run / name).mkdir(parents=True)
+        if has_first_chunk:
+            Extractor(run, name).attempt([4], prompts(12))
+    assert _finish(run, 8) == 0
+    assert os.listdir(run) == [NPZ]
+    assert_layer(run / NPZ, 8)
 
 
 @pytest.mark.parametrize("journal", [3, 7])

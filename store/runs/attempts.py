@@ -7,10 +7,13 @@ does no harm, so a step back in time alone proves nothing.
 
 import bisect
 import itertools
+import statistics
 from typing import NamedTuple
 
 # No extractor dies, starts again and writes a chunk within less than this.
 RESTART_NS = 10**9
+# An extractor takes longer than this over a batch, and a copy of the batch's files seldom does.
+_BATCH_NS = 25 * 10**6
 
 
 class Written(NamedTuple):
@@ -44,12 +47,15 @@ def find_retry(fields: Fields, metadata_rows: int, *, has_fixed_batches: bool) -
     if steps and (has_long_step or are_sizes_odd) and _follow_restarts(fields, steps):
         number = min(step.older.number for step in steps)
         return f"its chunks step back in time at number {number}"
-    if not are_sizes_odd or _add_up(fields, metadata_rows):
+    if not are_sizes_odd:
         return None
-    if has_long_step or (steps and any(map(_repeats_a_size, fields))):
-        return "its chunks are out of order in time, and their sizes don't add up to its metadata"
-    if any(_began_at_another_size(chunks, metadata_rows) for chunks in fields):
-        return "its first chunks have another batch size than the one that fits its metadata"
+    if not _add_up(fields, metadata_rows):
+        if not _has_times_of_one_attempt(fields):
+            return "its chunks differ in size, and don't add up to its metadata"
+        if any(_began_at_another_size(chunks, metadata_rows) for chunks in fields):
+            return "its first chunks have another batch size than the one that fits its metadata"
+    elif any(map(_switches_size, fields)) and not _has_times_of_one_attempt(fields):
+        return "its chunks switch from one batch size to another"
     return None
 
 
@@ -63,6 +69,20 @@ def were_all_written_after(fields: Fields, mtime_ns: int) -> bool:
     if len(fields) < 2 or not any(chunk.number for chunk in by_number):
         return False  # the two orders are the same
     return times == sorted(times) and times[0] - mtime_ns >= RESTART_NS
+
+
+def _has_times_of_one_attempt(fields: Fields) -> bool:
+    """Whether the mtimes show the batches being written in order, at an extractor's pace.
+
+    Order alone is not enough: `cp -r` may take the files in the order in which they were created.
+    """
+    by_number = sorted(itertools.chain(*fields), key=lambda chunk: (chunk.number, chunk.mtime_ns))
+    times = [chunk.mtime_ns for chunk in by_number]
+    if times != sorted(times):
+        return False
+    batch_ends = {chunk.number: chunk.mtime_ns for chunk in by_number}
+    durations = [later - earlier for earlier, later in itertools.pairwise(batch_ends.values())]
+    return bool(durations) and statistics.median_low(durations) >= _BATCH_NS
 
 
 def _steps_back(fields: Fields) -> list[StepBack]:
@@ -133,8 +153,15 @@ def _add_up(fields: Fields, metadata_rows: int) -> bool:
     return sizes is not None and sum(sizes.values()) == metadata_rows
 
 
-def _repeats_a_size(chunks: list[Written]) -> bool:
-    return any(first.rows == second.rows for first, second in itertools.pairwise(chunks))
+def _switches_size(chunks: list[Written]) -> bool:
+    """Whether a run of one size is followed by a run of another, leaving out a short last chunk."""
+    sizes = [chunk.rows for chunk in chunks if chunk.rows]
+    if len(sizes) >= 2 and sizes[-1] < sizes[-2]:
+        sizes.pop()
+    run_lengths = [len(list(run)) for _, run in itertools.groupby(sizes)]
+    if len(run_lengths) == 2:
+        return max(run_lengths) >= 2
+    return len(run_lengths) > 2 and min(run_lengths) >= 2
 
 
 def _began_at_another_size(chunks: list[Written], metadata_rows: int) -> bool:

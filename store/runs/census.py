@@ -194,6 +194,8 @@ class Scratch:
 
     def _require_one_attempt(self, rows: int) -> None:
         is_extractors = not self.is_from_census_writer
+        if self.is_from_census_writer and self._adds_up_to_journal():
+            return  # whatever the mtimes say: the clock may have been set back
         written = self.written()
         sign = attempts.find_retry(written, self.metadata_rows, has_fixed_batches=is_extractors)
         if sign:
@@ -208,6 +210,19 @@ class Scratch:
         if is_extractors and is_ahead and self.journal_restart and self.journal_restart < rows:
             raise RetriedError(f"its {JOURNAL} starts over after {self.journal_restart:,} rows")
 
+    def _adds_up_to_journal(self) -> bool:
+        """Whether each field has just the journal's rows, but for one unfinished chunk."""
+        if self.metadata_path is None or not self.metadata_path.endswith(JOURNAL):
+            return False
+        is_journal_torn = _ends_within_a_line(self.metadata_path)
+        for chunks in self.chunks.values():
+            with_last = sum(chunk.rows for chunk in chunks)
+            without_last = sum(chunk.rows for chunk in chunks[:-1])
+            is_last_in_part = is_journal_torn and without_last < self.metadata_rows < with_last
+            if self.metadata_rows not in (with_last, without_last) and not is_last_in_part:
+                return False
+        return True
+
     def _rows_before_stepping_back(self) -> int:
         """The fewest rows that a field has before its first step back in time, or else 0."""
         found = []
@@ -220,12 +235,17 @@ class Scratch:
                     break
         return min(found, default=0)
 
+    @property
+    def has_later_chunks(self) -> bool:
+        """Whether its writer got past the first chunk."""
+        return any(chunk.number for chunks in self.chunks.values() for chunk in chunks)
+
     def durable_rows(self) -> int:
         """For a writer that resumes. It starts over only if one chunk at most is lost."""
         try:
             return self.rows()
         except NoRowsError:
-            if any(chunk.number for chunks in self.chunks.values() for chunk in chunks):
+            if self.has_later_chunks:
                 raise
             return 0
 
@@ -344,6 +364,11 @@ def _read_chunk(path: str, number: int) -> Chunk:
     if not header.shape:
         raise AmbiguousError(f"{os.path.basename(path)} is a scalar, and has no rows")
     return Chunk(path, number, header, mtime_ns)
+
+
+def _ends_within_a_line(path: str) -> bool:
+    with open_file(path) as source:
+        return source.size > 0 and source.read(source.size - 1, 1) != b"\n"
 
 
 def _journal_rows(path: str) -> Iterator[bytes]:

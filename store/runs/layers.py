@@ -124,8 +124,9 @@ def choose(
     return choice
 
 
-def _longest_first(scratch: Scratch) -> tuple[int, int, int, str]:
-    rows = 0
+def _longest_first(scratch: Scratch) -> tuple[int, int, int, int, str]:
+    rows = prefix_rows = 0
     with suppress(AmbiguousError):
+        prefix_rows = merge.prefix_rows(scratch)
         rows = scratch.rows()
-    return -rows, -len(scratch.chunks), -scratch.rows_seen, scratch.path
+    return -rows, -prefix_rows, -len(scratch.chunks), -scratch.rows_seen, scratch.path

@@ -172,10 +172,15 @@ def prefix_rows(scratch: Scratch) -> int:
 
 
 def is_prefix(short: Scratch, long: Scratch) -> bool:
-    """Whether `long` can be merged, and begins with all the complete rows of `short`."""
+    """Whether `long` begins with all the complete rows of `short`.
+
+    `long` must be one that can be merged, unless neither got past its first chunk.
+    """
+    have_later_chunks = short.has_later_chunks or long.has_later_chunks
     try:
         rows = prefix_rows(short)
-        if rows > long.rows():
+        long_rows = long.rows() if have_later_chunks else prefix_rows(long)
+        if rows > long_rows:
             return False
     except AmbiguousError:
         return False
