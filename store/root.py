@@ -92,15 +92,26 @@ class Root:
     def open(self) -> "Root":
         if self.id:
             return self
-        if not self._has_header() and self._lacks_only_header():
-            identity, shared = self._former_header()
-            try:
-                self._build(identity, shared)
-            except OSError:
-                if not self._has_header():  # a reader may have no right to write, or no space
-                    self.shared = shared
-                    self.id = identity
-                    return self
+        if self.has_lost_header():
+            return self._open_without_header(*self._former_header())
+        return self._read_header()
+
+    def has_lost_header(self) -> bool:
+        return not self._has_header() and self._lacks_only_header()
+
+    def restore_header(self, identity: str) -> "Root":
+        """Open a store that has lost its header, under the id that it is known to have had."""
+        _, shared = self._former_header()
+        return self._open_without_header(identity, shared)
+
+    def _open_without_header(self, identity: str, shared: bool) -> "Root":
+        try:
+            self._build(identity, shared)
+        except OSError:
+            if not self._has_header():  # a reader may have no right to write, or no space
+                self.shared = shared
+                self.id = identity
+                return self
         return self._read_header()
 
     def _read_header(self) -> "Root":
@@ -214,7 +225,7 @@ class Root:
                 pattern = re.compile(_NAMES_INSIDE[name], re.DOTALL)
                 if not all(map(pattern.fullmatch, self._names_in(name))):
                     return False
-            if self._names_in("locks").issuperset(_LOCKS) or self._id_in_logs():
+            if self._names_in("locks").issuperset(_LOCKS) or self.id_in_logs():
                 return True
             caches = self._names_in("cache")
             return bool(caches) and all(self.read_cache(name) is not None for name in caches)
@@ -225,9 +236,9 @@ class Root:
         """The id and the sharing that a store without a header has been using."""
         folders = (disk.lstat(self.at(name)) for name in _FOLDERS)
         is_shared = any(status and status.st_mode & 0o2070 == 0o2070 for status in folders)
-        return self._id_in_logs() or disk.random_id(), is_shared
+        return self.id_in_logs() or disk.random_id(), is_shared
 
-    def _id_in_logs(self) -> str | None:
+    def id_in_logs(self) -> str | None:
         from runstow.store import records  # which imports this module
 
         for folder, _, names in os.walk(self.at("refs")):

@@ -15,7 +15,7 @@ import scenes
 from helpers import agent, cli, cli_json, entries, put, read, rot, wait_for, write
 
 from runstow.store import RemoteError, Store, pulse, refs
-from runstow.store.remotes import origin, transfer
+from runstow.store.remotes import disks, origin, transfer
 from runstow.watcher import status
 from runstow.watcher.chores import Chores
 from runstow.watcher.settings import Config, Watch
@@ -118,6 +118,90 @@ def test_a_place_that_was_pushed_to_is_known_in_any_spelling(store, hub, spellin
         with pytest.raises(RemoteError, match="mount its disk"):
             transfer_with(spelling.format(hub))
     assert os.listdir("mnt") == []
+
+
+@pytest.mark.parametrize("deleted", ["out/exp", "out"])
+def test_a_one_off_export_can_be_deleted_and_made_again(store, hub, deleted):
+    put(store, b"x", "r")
+    cli("remote", hub)
+    cli("push", "./out/exp")
+    shutil.rmtree(deleted)
+    assert "a new one is made" in cli("push", "./out/exp").err
+    assert read(Store("out/exp"), "r") == b"x" and origin.configured(store._root) == hub
+
+
+@pytest.mark.parametrize("command", ["push", "pull"])
+def test_another_store_at_a_one_off_path_gives_one_warning(store, command):
+    put(store, b"x", "r")
+    cli("push", "./exp")
+    shutil.rmtree("exp")
+    put(Store("exp"), b"y", "other")
+    assert "has the id" in cli(command, "./exp").err
+    assert "has the id" not in cli(command, "./exp").err
+
+
+def test_a_one_off_path_on_an_unmounted_disk_has_a_way_out(store, hub):
+    put(store, b"x", "r")
+    cli("push", hub)
+    unmount()
+    assert f"`runstow --store {hub} init`" in cli("push", hub, code=1).err
+    cli("--store", hub, "init")
+    cli("push", hub)
+    assert origin.configured(store._root) is None
+
+
+def test_a_store_that_was_a_mount_point_is_not_made_again(store, monkeypatch):
+    put(store, b"x", "r")
+    monkeypatch.setattr(disks, "_mount_points", lambda: {os.path.realpath("mnt")})
+    store.push("./mnt")
+    unmount()
+    assert "mount its disk" in cli("push", "./mnt", code=1).err
+
+
+@pytest.mark.parametrize("way", ["recorded", "by a link", "environment", "agent key"])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_the_configured_remote_is_no_one_off_when_typed(store, hub, monkeypatch, way, is_replaced):
+    put(store, b"x", "r")
+    os.symlink("mnt", "link")
+    if way == "environment":
+        monkeypatch.setenv("RUNSTOW_REMOTE", hub)
+    elif way == "agent key":
+        origin.configure(store._root, hub)
+    else:
+        origin.choose(store._root, "./link/hub" if way == "by a link" else hub)
+    cli("push")
+    shutil.rmtree(hub)
+    if is_replaced:
+        Store(hub).init()
+    for command in ("push", "pull"):
+        assert "runstow remote " in cli(command, hub, code=1).err
+
+
+def test_a_push_by_hand_accepts_no_store_for_background_pushes(store, hub):
+    put(store, b"x", "r")
+    transfer.push(store._root, hub, unattended=True)
+    shutil.rmtree(hub)
+    cli("push", hub)
+    with pytest.raises(RemoteError, match="has the id"):
+        transfer.push(store._root, hub, unattended=True)
+
+
+@pytest.mark.parametrize("is_same_disk", [False, True])
+def test_a_remote_that_lost_its_header_gets_no_other_id(store, hub, is_same_disk):
+    put(store, b"x", "r")
+    cli("remote", hub)
+    cli("push")
+    header = Path(hub, "store.json")
+    before = header.read_bytes()
+    if not is_same_disk:
+        unmount()
+        Store(hub).init()
+    header.unlink()
+    assert "lost its store.json" in cli("push", code=0 if is_same_disk else 1).err
+    if is_same_disk:
+        assert header.read_bytes() == before
+    else:
+        assert not header.exists()
 
 
 def test_remote_accepts_a_new_store_and_it_gets_everything(store, hub, chores_of):

@@ -98,39 +98,56 @@ def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
     return found[::-1]
 
 
-def open_source(local: Root, url: str) -> End:
+def open_source(local: Root, url: str, *, unattended: bool = False) -> End:
     """The remote that `local` pulls or fetches from."""
     if not places.is_path(url):
         return _open_bucket(url)
-    remote = places.open_store(local, url)
+    is_one_off = not unattended and not _is_configured(local, url)
+    remote = places.open_store(local, url, is_one_off=is_one_off)
     if remote is None:
         remote = Root(places.local_path(url)).open()  # which says that there is no store
     # A reader may have no right to write, and a first pull has no store yet.
     with suppress(OSError, RunstowError):
         if places.is_same(url, origin.configured(local)):
             places.remember(local.open(), url, remote)
+        elif is_one_off and places.may_have_held_store(local, url):
+            places.remember_one_off(local.open(), url, remote)
     return StoreEnd(remote)
 
 
 def open_target(local: Root, url: str, unattended: bool) -> End:
-    """The remote that `local` pushes to. A store is made there only if there never was one."""
+    """The remote that `local` pushes to. No store is made where a disk may be unmounted."""
     if not places.is_path(url):
         return _open_bucket(url)
     path = Root(places.local_path(url)).path
     if names.is_within(os.path.dirname(path), local.path):
         raise InputError(f"{url} is inside the store")
-    remote = places.open_store(local, url)
+    is_one_off = not unattended and not _is_configured(local, url)
+    remote = places.open_store(local, url, is_one_off=is_one_off)
     if remote is None:
         _require_place_for_new_store(local, url, path, unattended)
         remote = Root(path).create(shared=_is_group_folder(path))
     try:
-        places.remember(local, url, remote)
+        if is_one_off:
+            places.remember_one_off(local, url, remote)
+        else:
+            places.remember(local, url, remote)
     except (OSError, RunstowError) as error:
         if unattended:
             raise
         # A store that can only be read can still be pushed.
         warnings.warn(f"the store at {path} can't be remembered: {describe(error)}", stacklevel=4)
     return StoreEnd(remote)
+
+
+def _is_configured(local: Root, url: str) -> bool:
+    """Whether the path `url` is $RUNSTOW_REMOTE, or the recorded remote that this may override."""
+    try:
+        setting = origin.recorded(local)
+    except DamageError:
+        return True  # it can't be ruled out
+    remotes = [os.environ.get("RUNSTOW_REMOTE"), setting.url if setting else None]
+    return any(places.names_remote(local, url, remote) for remote in remotes if remote)
 
 
 def _require_place_for_new_store(local: Root, url: str, path: str, unattended: bool) -> None:

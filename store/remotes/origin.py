@@ -144,7 +144,7 @@ class Origin:
     def _end(self) -> "End":
         from runstow.store.remotes import ends
 
-        self._opened = self._opened or ends.open_source(self._root, self._url)
+        self._opened = self._opened or ends.open_source(self._root, self._url, unattended=True)
         return self._opened
 
     def _copier(self) -> "Copier":

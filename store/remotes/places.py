@@ -7,17 +7,20 @@ remotes.json remembers the id of the store at each path, and only a person can m
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from runstow.store import disk
 from runstow.store.errors import DamageError, InputError, NotFoundError, RemoteError
+from runstow.store.remotes import disks
 from runstow.store.root import Root
 from runstow.store.text import shell_word
 
 _FILE = "remotes.json"
-# By path: {"id": the store's id}. Where only an older version has used the path, the id is null,
+# By path: the store's "id", the "folders" that lead to it on its disk, and whether the path has
+# been "configured" as the remote. Where only an older version has used the path, the id is null,
 # and "was" is "pushed" or "recorded".
 _Known = dict[str, dict[str, Any]]
 
@@ -64,35 +67,83 @@ def _paths(url: str) -> list[str]:
     return [_spelled_out(url), Root(local_path(url)).path]
 
 
-def open_store(local: Root, url: str) -> Root | None:
-    """The store at the path `url`, or None if there is none and none is expected."""
+def names_remote(local: Root, url: str, configured: str) -> bool:
+    """Whether the path `url` leads to the remote `configured`, perhaps through a symlink."""
+    if not is_path(configured):
+        return False
+    if any(is_same(path, configured) for path in _paths(url)):
+        return True
+    # The remote's disk may hang, so follow its symlinks only if one store was seen at both.
+    with suppress(InputError):
+        memory = _read(local).get(_spelled_out(configured), {})
+        if memory.get("id") in _expected_ids(_memories(local, url)):
+            return Root(local_path(configured)).path in _paths(url)
+    return False
+
+
+def open_store(local: Root, url: str, *, is_one_off: bool = False) -> Root | None:
+    """The store at the path `url`, or None if there is none and a new one may be made.
+
+    A one-off path was given by hand, and is not the configured remote. Its store may be replaced.
+    """
     remote, memories = Root(local_path(url)), _memories(local, url)
-    ids = {memory["id"] for memory in memories if memory["id"]}
-    accept = f"`runstow remote {shell_word(url)}`"
+    ids = _expected_ids(memories)
+    is_mounted = all(disks.is_still_mounted(remote.path, m.get("folders", {})) for m in memories)
+    if is_one_off:
+        accept = f"`runstow --store {shell_word(remote.path)} init`"
+    else:
+        accept = f"`runstow remote {shell_word(url)}`"
     if not remote.exists():
-        if ids or any(memory.get("was") == "pushed" for memory in memories):
+        was_there = bool(ids) or any(memory.get("was") == "pushed" for memory in memories)
+        if was_there and not (is_one_off and is_mounted):
             raise WrongStoreError(
                 f"the store that was at {remote.path} is missing; mount its disk,"
                 f" or run {accept} to accept a new store there"
             )
         return None
-    remote.open()
-    if expected := ids - {remote.id}:
-        raise WrongStoreError(
-            f"the store at {remote.path} has the id {remote.id}, not {min(expected)} as before;"
-            f" mount the right disk, or run {accept} to accept this store"
-        )
-    return remote
+    # Opening a store without a header writes one, so find out first which id it would get.
+    identity = remote.id_in_logs() if remote.has_lost_header() else remote.open().id
+    if identity is None and ids:
+        lost = f"the store at {remote.path} has lost its store.json"
+        if len(ids) > 1 or not is_mounted:
+            raise WrongStoreError(
+                f"{lost}, and may not be the one with the id {min(ids)};"
+                f" mount the right disk, or run {accept} to accept this store"
+            )
+        identity = remote.restore_header(min(ids)).id
+        warnings.warn(f"{lost}; it keeps the id {identity}", stacklevel=5)
+    if expected := ids - {identity}:
+        other = f"the store at {remote.path} has the id {identity}, not {min(expected)} as before"
+        if not is_one_off:
+            raise WrongStoreError(
+                f"{other}; mount the right disk, or run {accept} to accept this store"
+            )
+        warnings.warn(f"{other}; going on with this one", stacklevel=5)
+    return remote.open()
+
+
+def _expected_ids(memories: list[dict[str, Any]]) -> set[str]:
+    return {memory["id"] for memory in memories if memory["id"]}
 
 
 def may_have_held_store(local: Root, url: str) -> bool:
-    """Whether an older version recorded `url`, which kept no account of the store there."""
-    return any(memory.get("was") for memory in _memories(local, url))
+    """Whether a store was seen at `url`, or an older version recorded it as the remote."""
+    return bool(_memories(local, url))
 
 
 def remember(local: Root, url: str, remote: Root) -> None:
-    """Note which store is at `url`, durably."""
-    _update(local, {path: {"id": remote.id} for path in _paths(url)})
+    """Note which store is at the configured remote `url`, durably."""
+    memory = {"id": remote.id, "folders": disks.folders_above(remote.path), "configured": True}
+    _update(local, dict.fromkeys(_paths(url), memory))
+
+
+def remember_one_off(local: Root, url: str, remote: Root) -> None:
+    """Note which store is at a path that was given by hand."""
+    # An agent may have this path in its own $RUNSTOW_REMOTE, and must go on expecting its store.
+    if any(memory.get("configured") for memory in _memories(local, url)):
+        return
+    memory = {"id": remote.id, "folders": disks.folders_above(remote.path)}
+    _update(local, dict.fromkeys(_paths(url), memory))
 
 
 def accept(local: Root, url: str) -> bool:
