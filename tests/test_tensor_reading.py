@@ -197,6 +197,17 @@ def test_equal_values_differ_only_in_their_container(store, torch):
     assert _changes(store, _saved(torch, {1, 9}), _saved(torch, {9, 1})) == {"file": "container"}
 
 
+def test_a_frozen_parameter_is_not_called_equal(store, torch):
+    ones = torch.ones(3)
+    trained = torch.nn.Parameter(ones)
+    frozen = torch.nn.Parameter(ones, requires_grad=False)
+    for old, new in [(trained, frozen), (frozen, ones), (ones.clone().requires_grad_(), ones)]:
+        found = _changes(store, _saved(torch, {"w": old}), _saved(torch, {"w": new}))
+        assert found == {"file": "not compared"}
+    converted = save({"w": ones.numpy()})
+    assert _changes(store, _saved(torch, {"w": trained}), converted) == {"file": "container"}
+
+
 def test_changed_values_are_named(store, torch):
     old = {"seen": collections.Counter(a=1), "n": 1, (1, "a"): 0.0, "text": "\ud801"}
     new = {"seen": collections.Counter(a=2), "n": 1.0, (1, "a"): -0.0, "text": "\ud802"}

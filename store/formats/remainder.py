@@ -16,12 +16,21 @@ from runstow.store.formats.zips import Zip
 from runstow.store.source import Source
 
 
+class Autograd(NamedTuple):
+    """What torch saves about a tensor's part in training."""
+
+    is_parameter: bool
+    requires_grad: bool
+
+
 class Remainder(NamedTuple):
     """What a file's pickle holds beside the values of its listed tensors."""
 
     digest: str | None  # None if there is no pickle, or a part of it was not read
     is_only_tensors: bool  # the file holds no more than any format could: tensors with names
     has_module_versions: bool = False  # as a state_dict has, in its attribute `_metadata`
+    # By name, for parameters and tensors that require gradients. None unless it is a torch file.
+    autograd: dict[str, Autograd] | None = None
 
 
 def are_equal(one: Remainder, other: Remainder) -> bool:
@@ -29,6 +38,8 @@ def are_equal(one: Remainder, other: Remainder) -> bool:
         return True
     # Like a safetensors header's metadata, the versions don't survive a change of container.
     if one.has_module_versions and other.has_module_versions:
+        return False
+    if one.autograd is not None and other.autograd is not None and one.autograd != other.autograd:
         return False
     return one.is_only_tensors and other.is_only_tensors
 
@@ -52,9 +63,13 @@ def _classify(file: TorchFile, digest: str) -> Remainder:
     stack = [file.pickle.value]
     visited: set[int] = set()
     has_module_versions = False
+    autograd: dict[str, Autograd] = {}
     while stack:
         item = stack.pop()
-        if _is_listed_tensor(file, item):
+        if tensor := _listed_tensor(file, item):
+            flags = _autograd_of(item)
+            if flags.is_parameter or flags.requires_grad:
+                autograd[file.names[id(tensor.args)]] = flags
             continue
         if not isinstance(item, dict | list | tuple) or id(item) in visited:
             return holds_more
@@ -70,13 +85,24 @@ def _classify(file: TorchFile, digest: str) -> Remainder:
         if isinstance(item, dict) and not all(map(torchzip.is_kept_in_names, item)):
             return holds_more
         stack.extend(item.values() if isinstance(item, dict) else item)
-    return Remainder(digest, is_only_tensors=True, has_module_versions=has_module_versions)
+    return Remainder(
+        digest, is_only_tensors=True, has_module_versions=has_module_versions, autograd=autograd
+    )
 
 
-def _is_listed_tensor(file: TorchFile, item: Any) -> bool:
+def _listed_tensor(file: TorchFile, item: Any) -> Call | None:
+    """The listed tensor that `item` is, or wraps as a parameter."""
     if isinstance(item, Call) and item.name == torchzip.PARAMETER and item.args:
         item = item.args[0]
-    return isinstance(item, Call) and id(item.args) in file.names
+    return item if isinstance(item, Call) and id(item.args) in file.names else None
+
+
+def _autograd_of(call: Call) -> Autograd:
+    is_parameter = call.name == torchzip.PARAMETER
+    # (data, requires_grad, ...) or (storage, offset, shape, strides, requires_grad, ...)
+    position = 1 if is_parameter else 4
+    requires_grad = len(call.args) > position and call.args[position] is True
+    return Autograd(is_parameter, requires_grad)
 
 
 def digest_extras(source: Source, contents: Contents) -> dict[str, str]:
