@@ -14,7 +14,7 @@ import numpy as np
 import timing
 
 from runstow.store import Store
-from runstow.watcher import reports
+from runstow.watcher.recovery import reports
 
 # Saves 200 MB checkpoints and appends to its log, as fast as it can.
 _JOB = """import os, numpy as np

@@ -8,7 +8,8 @@ from pathlib import Path
 import data
 import timing
 
-from runstow.store import Store, records, refs
+from runstow.store import Store
+from runstow.store.history import records, refs
 
 
 def _forge(store: Store, logs: dict[str, int]) -> None:

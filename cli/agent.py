@@ -9,8 +9,9 @@ import click
 
 from runstow.cli import options, output
 from runstow.cli.options import DURATION, SIZE, command
-from runstow.store.text import printable
-from runstow.watcher import config, watches
+from runstow.store.system.text import printable
+from runstow.watcher import watches
+from runstow.watcher.agent import config
 from runstow.watcher.settings import Config
 
 
@@ -48,7 +49,7 @@ def agent(folders: tuple[str, ...], path: str | None, **settings: Any) -> None:
 
     SIGTERM stops it cleanly, and SIGHUP makes it read its configuration again.
     """
-    from runstow.watcher.agent import Agent
+    from runstow.watcher.agent.daemon import Agent
 
     store = options.store_path()
 
@@ -77,7 +78,7 @@ def service() -> None:
 @click.option("--root", "prefix", metavar="DIR", default="", help="Write below DIR instead of /.")
 def install(folders: tuple[str, ...], system: bool | None, run_as: str | None, prefix: str) -> None:
     """Write a unit and a configuration, and say how to start it."""
-    from runstow.watcher import service as units
+    from runstow.watcher.agent import service as units
 
     if system is False and run_as:
         raise click.UsageError("--run-as needs --system")

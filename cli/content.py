@@ -34,7 +34,7 @@ def put(
     if path == "-" and sys.stdin is None:
         raise click.UsageError("stdin is closed")
     source = sys.stdin.buffer if path == "-" else path
-    with output.progress("storing"):
+    with output.progress_bar("storing"):
         digest = options.store().put(
             source, ref, message=message, meta=dict(meta), name=name, made_from=inputs
         )
@@ -87,5 +87,5 @@ def cat(spec: str) -> None:
 @click.option("-f", "--force", is_flag=True, help="Replace an existing file.")
 def get(spec: str, destination: str, force: bool) -> None:
     """Make a verified, writable copy at DEST."""
-    with output.progress("copying"):
+    with output.progress_bar("copying"):
         options.store().get(spec, destination, overwrite=force)

@@ -12,7 +12,7 @@ import click
 from runstow.cli import options, output
 from runstow.cli.options import command, json_option, ref_argument
 from runstow.store import Entry, NotFoundError
-from runstow.store.text import show_size
+from runstow.store.system.text import show_size
 
 _ROWS_AT_ONCE = 2000
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import click
 
-from runstow.store import Store, meta, refs
+from runstow.store import Store
+from runstow.store.core.root import Root
 from runstow.store.errors import InputError, RunstowError
-from runstow.store.root import Root
-from runstow.store.text import parse_duration, parse_size
+from runstow.store.history import meta, refs
+from runstow.store.system.text import parse_duration, parse_size
 
 
 def _note_store(context: click.Context, _: click.Parameter, value: str | None) -> None:

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
-from runstow.store import pulse
-from runstow.store.text import printable, show_duration
+from runstow.store.system import progress
+from runstow.store.system.text import printable, show_duration
 
 ATTENTION = 3
 _COLOURS = {"ok": 32, "repaired": 32, "running": 36, "waiting": 33, "attention": 31}
@@ -109,7 +109,7 @@ def pairs(values: dict[str, Any]) -> str:
 
 
 @contextmanager
-def progress(doing: str) -> Iterator[None]:
+def progress_bar(doing: str) -> Iterator[None]:
     """A bar of the bytes written, on a terminal only."""
     if not sys.stderr.isatty():
         yield
@@ -132,7 +132,7 @@ def progress(doing: str) -> Iterator[None]:
             elif size_bytes:
                 bar.advance(task, size_bytes)
 
-        with pulse.listening(listen):
+        with progress.listening(listen):
             yield
 
 

@@ -10,11 +10,12 @@ import click
 
 from runstow.cli import options, output
 from runstow.cli.options import DURATION, SIZE, command, json_option
-from runstow.store import pulse
 from runstow.store.errors import describe
-from runstow.store.text import count
-from runstow.watcher import repair_history, watches
-from runstow.watcher.findings import Outcome
+from runstow.store.system import progress
+from runstow.store.system.text import count
+from runstow.watcher import watches
+from runstow.watcher.layouts.findings import Outcome
+from runstow.watcher.recovery import repair_history
 from runstow.watcher.settings import Config, Mode, Watch
 
 _OWN_FAILURE = 125
@@ -50,7 +51,7 @@ def _print(outcome: Outcome, write: Callable[[str], None] = output.line) -> None
 
 
 def _report(outcomes: Iterable[Outcome], doing: str, as_json: bool, if_none: str) -> None:
-    with output.progress(doing):
+    with output.progress_bar(doing):
         # Lines would tear the bar, so on a terminal they follow it.
         outcomes = list(outcomes) if sys.stderr.isatty() else outcomes
     seen = []
@@ -97,10 +98,15 @@ def recover(
 
     What a repair removes goes into the store, and `runstow undo` brings it back for 30 days.
     """
-    from runstow.watcher.recovery import Pass
+    from runstow.watcher.recovery.passes import Pass
 
     mode = Mode(
-        writer_gone, dry_run, retry, ingest=not no_ingest, workers=pulse.cores(), min_free=min_free
+        writer_gone,
+        dry_run,
+        retry,
+        ingest=not no_ingest,
+        workers=progress.cores(),
+        min_free=min_free,
     )
     outcomes = Pass(options.root(), _watch(folder, name, **settings), mode).run(
         os.path.realpath(folder)
@@ -137,7 +143,7 @@ def finalize(
     as_json: bool,
 ) -> None:
     """Merge the census layers in DIR now, without storing them."""
-    from runstow.watcher.recovery import Pass
+    from runstow.watcher.recovery.passes import Pass
 
     mode = Mode(
         True,
@@ -145,7 +151,7 @@ def finalize(
         ingest=False,
         finalize=True,
         allow_pickle=allow_pickle,
-        workers=workers or min(8, 2 * pulse.cores()),
+        workers=workers or min(8, 2 * progress.cores()),
     )
     outcomes = Pass(options.root(), _watch(folder, keep_dtype=keep_dtype), mode).run(
         os.path.realpath(folder)
@@ -188,7 +194,7 @@ def run(
     be started exits 126, or 127 if it is not found. With a remote, it pushes as well.
     """
     from runstow.cli.agent import log_to_stderr
-    from runstow.watcher.job import Job, StartError
+    from runstow.watcher.agent.job import Job, StartError
 
     def say(outcome: Outcome) -> None:
         _print(outcome, lambda text: output.say(f"runstow: {text}"))
@@ -217,7 +223,7 @@ def run(
 @json_option
 def repairs(folder: str, as_json: bool) -> None:
     """List what was repaired and why, newest first."""
-    from runstow.watcher import reports
+    from runstow.watcher.recovery import reports
 
     root = options.root().open()
     run_folders = [report["path"] for report in reports.of_runs(root)]
@@ -245,6 +251,6 @@ def undo(folder: str, repair_id: str | None, as_json: bool) -> None:
 
     The repair is not made again until its files change, or `runstow recover --retry` is run.
     """
-    from runstow.watcher.undo import undo as take_back
+    from runstow.watcher.recovery.undo import undo as take_back
 
     _report(take_back(options.root(), folder, repair_id), "undoing", as_json, "nothing to undo")

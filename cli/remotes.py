@@ -8,7 +8,7 @@ import click
 from runstow.cli import options, output
 from runstow.cli.options import command, json_option, ref_argument
 from runstow.store.remotes import origin
-from runstow.store.text import count, show_size
+from runstow.store.system.text import count, show_size
 
 if TYPE_CHECKING:
     from runstow.store.remotes.content import Transferred
@@ -33,7 +33,7 @@ def push(url: str | None, prefix: str, as_json: bool) -> None:
     URL is s3://, gs://, az://, file:// or a path; by default, the configured remote. Credentials
     come from AWS_ACCESS_KEY_ID and its like.
     """
-    with output.progress("pushing"):
+    with output.progress_bar("pushing"):
         result = options.store().push(url, prefix)
     _print("pushed", result, as_json)
 
@@ -45,7 +45,7 @@ def push(url: str | None, prefix: str, as_json: bool) -> None:
 @json_option
 def pull(url: str | None, prefix: str, refs_only: bool, as_json: bool) -> None:
     """Copy refs and content from object storage or another store."""
-    with output.progress("pulling"):
+    with output.progress_bar("pulling"):
         result = options.store().pull(url, prefix, refs_only=refs_only)
     _print("pulled", result, as_json)
 

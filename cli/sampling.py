@@ -42,7 +42,7 @@ def sample_tokens(**settings: Any) -> None:
     """Sample epochs of indexes over tokenized tasks."""
     from runstow.store.writers.sampler import sample_tokens as sample
 
-    with output.progress("sampling"):
+    with output.progress_bar("sampling"):
         result = sample(store=options.store(), **settings)
     for text in result.report.splitlines():
         output.line(text)

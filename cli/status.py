@@ -8,7 +8,7 @@ import click
 
 from runstow.cli import options, output
 from runstow.cli.options import command, json_option
-from runstow.store.text import count, show_duration, show_size
+from runstow.store.system.text import count, show_duration, show_size
 
 _SHOWN_OK = 30
 
@@ -21,11 +21,11 @@ _SHOWN_OK = 30
 @json_option
 def status(everything: bool, metrics: bool, as_json: bool) -> None:
     """Show the agent, each run's state, and what needs attention."""
-    from runstow.watcher.status import status as gather
+    from runstow.watcher.agent.status import status as gather
 
     state = gather(options.root())
     if metrics:
-        from runstow.watcher.metrics import render
+        from runstow.watcher.agent.metrics import render
 
         sys.stdout.buffer.write(render(state))
         return

@@ -9,7 +9,7 @@ import click
 
 from runstow.cli import options, output
 from runstow.cli.options import command, json_option, ref_argument
-from runstow.store.text import count, show_size
+from runstow.store.system.text import count, show_size
 
 _BAR_CELLS = 16
 

@@ -7,7 +7,7 @@ import click
 
 from runstow.cli import options, output
 from runstow.cli.options import DURATION, command, json_option, ref_argument
-from runstow.store.text import count, show_size
+from runstow.store.system.text import count, show_size
 
 
 @command("init --store /data/team-store --shared")
@@ -28,7 +28,7 @@ def init(shared: bool) -> None:
 @json_option
 def verify(repair: bool, as_json: bool) -> None:
     """Hash all that is stored, and name the refs that are hit."""
-    with output.progress("verifying"):
+    with output.progress_bar("verifying"):
         result = options.store().verify(repair=repair)
     if as_json:
         totals = {"objects": result.objects, "bytes": result.bytes, "leftovers": result.leftovers}
@@ -114,7 +114,7 @@ def gc(
 @json_option
 def pack(prefix: str, everything: bool, as_json: bool) -> None:
     """Shrink the store. Hashes and bytes stay the same."""
-    with output.progress("packing"):
+    with output.progress_bar("packing"):
         result = options.store().pack(prefix, everything=everything)
     if as_json:
         output.json_lines([dataclasses.asdict(result)])

@@ -1,7 +1,6 @@
 """The artifact store. The names in `__all__` are its public interface; submodules are not."""
 
 from runstow.store.api import Store
-from runstow.store.entry import Entry
 from runstow.store.errors import (
     ConflictError,
     DamageError,
@@ -12,6 +11,7 @@ from runstow.store.errors import (
     RemoteError,
     RunstowError,
 )
+from runstow.store.history.entry import Entry
 
 __all__ = [
     "ConflictError",

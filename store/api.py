@@ -13,21 +13,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from runstow.store import disk, names, objects, pulse, refs, specs, views
-from runstow.store.entry import Entry, Move
+from runstow.store import specs
+from runstow.store.core import names, objects, views
+from runstow.store.core.root import GRACE_SECONDS, Root
+from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, InputError, NotFoundError
-from runstow.store.records import Record
-from runstow.store.refs import Ref
+from runstow.store.history import refs
+from runstow.store.history.entry import Entry, Move
+from runstow.store.history.records import Record
+from runstow.store.history.refs import Ref
 from runstow.store.remotes import origin
-from runstow.store.root import GRACE_SECONDS, Root
-from runstow.store.trees import Node
+from runstow.store.system import disk, progress
 
 if TYPE_CHECKING:
-    from runstow.store.collect import Collected
+    from runstow.store.history.search import Holder
+    from runstow.store.maintenance.gc import Collected
+    from runstow.store.maintenance.verify import Verified
     from runstow.store.packs.packer import Packed
     from runstow.store.remotes.content import Transferred
-    from runstow.store.search import Holder
-    from runstow.store.verify import Verified
 
 PathLike = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -76,8 +79,8 @@ class Store:
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
         A stream that is empty, or not at its start, gives a warning.
         """
-        from runstow.store import intake
-        from runstow.store.batch import Batch
+        from runstow.store.core import ingest
+        from runstow.store.core.batch import Batch
 
         root, fields = self._root, refs.note(message, meta) | self._lineage(made_from)
         target = None if ref is None else Ref.typed(root, ref)
@@ -114,7 +117,7 @@ class Store:
         if path == root.path or (names.is_within(path, root.path) and not self._is_view(path)):
             raise InputError(f"{os.fspath(source)} is inside the store")
         own_name = name or os.path.basename(os.path.abspath(source))
-        return intake.take(root.create(), path, record)
+        return ingest.take(root.create(), path, record)
 
     def _lineage(self, made_from: Iterable[str]) -> Record:
         inputs = [made_from] if isinstance(made_from, str) else list(made_from)
@@ -165,24 +168,24 @@ class Store:
 
     def get(self, spec: str, destination: PathLike, *, overwrite: bool = False) -> Path:
         """Make a verified, writable copy. Returns where it is."""
-        from runstow.store.export import export
+        from runstow.store.core.export import export
 
         node, target = self._find(spec).node, os.fspath(destination)
         return Path(self._fetching(lambda: export(self._root, node, target, overwrite), node))
 
     def show(self, spec: str, *, check: bool = False) -> dict[str, Any]:
         """What `show --json` prints. Only with `check` is more than the headers read."""
-        from runstow.store.tensors import survey
+        from runstow.store.tensors import show
 
         found = self._find(spec)
-        return self._fetching(lambda: survey.show(self._root, found, check), found.node)
+        return self._fetching(lambda: show.show(self._root, found, check), found.node)
 
     def diff(self, old: str, new: str) -> list[dict[str, Any]]:
         """What `diff --json` prints. Equal content gives an empty list."""
-        from runstow.store.tensors import compare
+        from runstow.store.tensors import diff
 
         one, other = self._find(old).node, self._find(new).node
-        return self._fetching(lambda: compare.diff(self._root, one, other), one, other)
+        return self._fetching(lambda: diff.diff(self._root, one, other), one, other)
 
     def tensor(
         self,
@@ -286,7 +289,7 @@ class Store:
 
     def which(self, spec_or_path: PathLike) -> list["Holder"]:
         """The entries that hold these bytes, or held them, also inside trees."""
-        from runstow.store import search
+        from runstow.store.history import search
 
         root, text = self._root.open(), os.fspath(spec_or_path)
         if (
@@ -304,7 +307,7 @@ class Store:
 
     def verify(self, *, repair: bool = False) -> "Verified":
         """Hash all that is stored. With `repair`, quarantine damage and heal what can be."""
-        from runstow.store import heal, verify
+        from runstow.store.maintenance import heal, verify
 
         root = self._root.open()
         return heal.repair(root, self._origin()) if repair else verify.verify(root)[0]
@@ -319,12 +322,12 @@ class Store:
         dry_run: bool = False,
     ) -> "Collected":
         """Expire old entries at or below `prefix`, and free space. Times are seconds."""
-        from runstow.store import collect, expiry
+        from runstow.store.maintenance import gc, retention
 
         if min(grace, keep_within or 0) < 0 or (keep_last is not None and keep_last < 1):
             raise InputError("keep_last must be 1 or more, and no time may be negative")
-        rule = expiry.by_hand(keep_last, keep_within, grace)
-        return collect.collect(self._root.open(), rule, prefix.removeprefix("ref:"), grace, dry_run)
+        rule = retention.by_hand(keep_last, keep_within, grace)
+        return gc.collect(self._root.open(), rule, prefix.removeprefix("ref:"), grace, dry_run)
 
     def pack(self, prefix: str = "", *, everything: bool = False) -> "Packed":
         """Shrink stored files. Heads and recently resolved ones stay plain, unless `everything`."""
@@ -345,14 +348,16 @@ class Store:
         self, url: str | None = None, prefix: str = "", *, refs_only: bool = False
     ) -> "Transferred":
         """Fetch what this store lacks. With `refs_only`, content comes when it is asked for."""
-        from runstow.store.remotes import ends, places, transfer
+        from runstow.store.remotes import endpoints, places, transfer
 
         root, url = self._root, self._url(url)
-        remote = ends.open_source(root, url)
+        remote = endpoints.open_source(root, url)
         result = transfer.pull(root.create(), remote, prefix, refs_only)
         if refs_only and not origin.configured(root):
             origin.record(root, origin.Setting(url))
-        if isinstance(remote, ends.StoreEnd) and places.is_same(url, origin.configured(root)):
+        if isinstance(remote, endpoints.StoreEndpoint) and places.is_same(
+            url, origin.configured(root)
+        ):
             places.remember(root, url, remote.root)
         return result
 
@@ -394,7 +399,7 @@ def _blocks(stream: BinaryIO) -> Iterator[bytes]:
 def _wait_for_data(stream: BinaryIO) -> None:
     import select
 
-    pulse.beat()
+    progress.advance()
     poller = select.poll()
     try:
         poller.register(stream.fileno(), select.POLLIN)

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple, Protocol
 
-from runstow.store import disk, hints, meta, objects, refs
-from runstow.store.entry import Move
+from runstow.store.core import file_names, objects
+from runstow.store.core.names import is_hash
+from runstow.store.core.root import Root
+from runstow.store.core.trees import Node
 from runstow.store.errors import ExpiredError, InputError, NotFoundError
-from runstow.store.names import is_hash
-from runstow.store.records import BadLine
-from runstow.store.refs import Ref
-from runstow.store.root import Root
-from runstow.store.text import CalendarError, parse_duration, shell_word
-from runstow.store.trees import Node
+from runstow.store.history import meta, refs
+from runstow.store.history.entry import Move
+from runstow.store.history.records import BadLine
+from runstow.store.history.refs import Ref
+from runstow.store.system import disk
+from runstow.store.system.text import CalendarError, parse_duration, shell_word
 
 MAX_SPEC_CHARS = 8192
 _PREFIX = re.compile("[0-9a-fA-F]{8,64}")
@@ -147,14 +149,14 @@ def _find_hash(root: Root, prefix: str, elsewhere: Elsewhere | None) -> Found:
 
 
 def _name_of(root: Root, digest: str) -> str:
-    name = hints.name_of(root, digest)
+    name = file_names.name_of(root, digest)
     if not name and not disk.lstat(root.at("cache/names-complete")):
         if os.access(root.path, os.W_OK):
             for ref in refs.each(root, pins=True):
                 for node in filter(None, (move.node for move in ref.moves())):
-                    hints.note_name(root, node)
+                    file_names.note_name(root, node)
             root.write_cache("names-complete", True)
-        name = hints.name_of(root, digest)
+        name = file_names.name_of(root, digest)
     return name
 
 

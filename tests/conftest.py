@@ -5,7 +5,8 @@ from pathlib import Path
 import disks
 import pytest
 
-from runstow.store import Store, disk
+from runstow.store import Store
+from runstow.store.system import disk
 
 
 @pytest.fixture(autouse=True)

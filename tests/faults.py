@@ -10,7 +10,8 @@ import warnings
 
 from helpers import IS_LONG
 
-from runstow.store import RunstowError, disk
+from runstow.store import RunstowError
+from runstow.store.system import disk
 
 _CHANGES = """pwrite fsync rename link symlink unlink mkdir rmdir ftruncate truncate utime
     chmod fchmod chown posix_fallocate"""

@@ -14,9 +14,9 @@ import pytest
 
 from runstow.store import Store
 from runstow.watcher import watches
-from runstow.watcher.recovery import Pass
+from runstow.watcher.recovery.passes import Pass
+from runstow.watcher.recovery.undo import undo as _undo
 from runstow.watcher.settings import Mode
-from runstow.watcher.undo import undo as _undo
 
 RUNSTOW = [sys.executable, "-m", "runstow.cli"]
 TESTS = Path(__file__).parent

@@ -31,10 +31,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from scenes import NPZ, WRECKS
 from watchdog import events as kinds
 
-from runstow.store import InputError, disk, pulse
-from runstow.watcher import config, events
-from runstow.watcher.agent import Agent
-from runstow.watcher.patrol import Patrol
+from runstow.store import InputError
+from runstow.store.system import disk, progress
+from runstow.watcher.agent import config, events
+from runstow.watcher.agent.daemon import Agent
+from runstow.watcher.agent.scheduler import Scheduler
 from runstow.watcher.settings import Config, Mode, Watch
 
 
@@ -204,8 +205,8 @@ def test_the_watchdog_is_fed_from_within_long_work(run, store, monkeypatch):
         store.init()
         working, heard = Agent(lambda: Config([Watch("run", str(run))])), []
         with (
-            pulse.listening(working._beat),
-            pulse.listening(lambda size: size > 0 and heard.append(_drain(manager))),
+            progress.listening(working._beat),
+            progress.listening(lambda size: size > 0 and heard.append(_drain(manager))),
         ):
             store.put(write("big", bytes(4 << 20)))
     assert len(heard) >= 4 and all(b"WATCHDOG=1" in messages for messages in heard)
@@ -222,73 +223,73 @@ def _drain(manager):
 
 
 @pytest.fixture
-def patrol(run, store):
+def scheduler(run, store):
     """Its periodic scan is far off, so only an event or a rescan can find a file."""
     watch = Watch("run", str(run), stall_after=9999)
-    patrol = Patrol(
+    scheduler = Scheduler(
         store._root.create(), watch, Mode(unattended=True, min_free=0), 9999, lambda: None
     )
-    patrol.step()
-    yield patrol
-    patrol.stop()
+    scheduler.step()
+    yield scheduler
+    scheduler.stop()
 
 
-def _finds(patrol, store, path):
+def _finds(scheduler, store, path):
     write(path, scenes.npy([1]))
-    wait_for(lambda: patrol.step() and entries(store, patrol.watch.ref(str(path))))
+    wait_for(lambda: scheduler.step() and entries(store, scheduler.watch.ref(str(path))))
 
 
-def _deafen(patrol, monkeypatch):
-    monkeypatch.setattr(patrol._hints, "take", set)
+def _deafen(scheduler, monkeypatch):
+    monkeypatch.setattr(scheduler._hints, "take", set)
 
 
-def test_events_find_files_in_new_and_moved_directories(patrol, store, run):
-    _finds(patrol, store, run / "a/b/c/w.npy")
+def test_events_find_files_in_new_and_moved_directories(scheduler, store, run):
+    _finds(scheduler, store, run / "a/b/c/w.npy")
     write(run / "a/b/c/x.npy.tmp", scenes.npy([2])).rename(run / "a/b/c/x.npy")
     write("outside/deep/y.npy", scenes.npy([3]))
     os.rename("outside", run / "a/moved")
-    wait_for(lambda: patrol.step() and len(store.ls()) == 3)
+    wait_for(lambda: scheduler.step() and len(store.ls()) == 3)
 
 
-def test_a_write_through_a_map_is_stored_once_it_is_closed(patrol, store, run):
+def test_a_write_through_a_map_is_stored_once_it_is_closed(scheduler, store, run):
     mapped = np.lib.format.open_memmap(run / "m.npy", "w+", shape=(4,))
-    _finds(patrol, store, run / "w.npy")
+    _finds(scheduler, store, run / "w.npy")
     mapped[:] = 7
     del mapped
-    wait_for(lambda: patrol.step() and entries(store, "run/m.npy"))
+    wait_for(lambda: scheduler.step() and entries(store, "run/m.npy"))
     assert store.tensor("run/m.npy").tolist() == [7] * 4
 
 
 @pytest.mark.parametrize(
     "event", [kinds.EventsLostEvent(""), None], ids=["overflow", "the handler raises"]
 )
-def test_lost_events_end_in_a_rescan(patrol, store, run, monkeypatch, event):
-    _deafen(patrol, monkeypatch)
+def test_lost_events_end_in_a_rescan(scheduler, store, run, monkeypatch, event):
+    _deafen(scheduler, monkeypatch)
     write(run / "w.npy", scenes.npy([1]))
-    patrol._hints.dispatch(event)
-    wait_for(lambda: patrol.step() and store.ls())
+    scheduler._hints.dispatch(event)
+    wait_for(lambda: scheduler.step() and store.ls())
 
 
-def test_hints_are_bounded(patrol, run):
+def test_hints_are_bounded(scheduler, run):
     for number in range(events.MAX_HINTS + 5):
-        patrol._hints.dispatch(kinds.FileCreatedEvent(f"{run}/{number}/x"))
-    assert patrol._hints.lost and len(patrol._hints.take()) <= events.MAX_HINTS + 1
+        scheduler._hints.dispatch(kinds.FileCreatedEvent(f"{run}/{number}/x"))
+    assert scheduler._hints.lost and len(scheduler._hints.take()) <= events.MAX_HINTS + 1
 
 
 @pytest.mark.parametrize(
     "replace", [Path.rmdir, lambda run: run.rename("old")], ids=["deleted", "renamed"]
 )
-def test_a_replaced_root_is_watched_again(patrol, store, run, replace):
+def test_a_replaced_root_is_watched_again(scheduler, store, run, replace):
     replace(run)
-    _finds(patrol, store, run / "w.npy")
-    _finds(patrol, store, run / "later.npy")
+    _finds(scheduler, store, run / "w.npy")
+    _finds(scheduler, store, run / "later.npy")
 
 
 @needs_root
-def test_a_root_that_is_mounted_over_is_watched_again(patrol, store, run):
+def test_a_root_that_is_mounted_over_is_watched_again(scheduler, store, run):
     subprocess.run(["mount", "-t", "tmpfs", "none", run], check=True)
     try:
-        _finds(patrol, store, run / "w.npy")
+        _finds(scheduler, store, run / "w.npy")
     finally:
         subprocess.run(["umount", "-l", run], check=True)
 
@@ -301,23 +302,23 @@ def test_a_root_that_is_a_symlink_is_watched(run, store):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_tree_too_deep_for_watchdog_blinds_nothing_else(patrol, store, run):
+def test_a_tree_too_deep_for_watchdog_blinds_nothing_else(scheduler, store, run):
     subprocess.run(["mkdir", "-p", "deep/" + "d/" * 1100], check=True)
     os.rename("deep", run / "deep")
     try:
-        _finds(patrol, store, run / "a/w.npy")
+        _finds(scheduler, store, run / "a/w.npy")
     finally:
         subprocess.run(["rm", "-rf", run / "deep"], check=True)
 
 
-def test_the_periodic_scan_finds_what_no_event_shows(patrol, store, run, monkeypatch):
+def test_the_periodic_scan_finds_what_no_event_shows(scheduler, store, run, monkeypatch):
     """As on a network filesystem, where another host's writes are never seen."""
-    _deafen(patrol, monkeypatch)
+    _deafen(scheduler, monkeypatch)
     write(run / "w.npy", scenes.npy([1]))
-    due = patrol.step()
+    due = scheduler.step()
     assert not store.ls()
     monkeypatch.setattr(time, "monotonic", lambda: due)
-    patrol.step()
+    scheduler.step()
     assert store.ls()
 
 
@@ -350,7 +351,7 @@ def test_a_full_watch_table_leaves_the_scan(run, store, limit):
         wait_for(lambda: entries(store, "run/b/c/d/x.npy"))
 
 
-def test_tensors_are_synced_as_they_are_renamed_into_place(patrol, run, monkeypatch):
+def test_tensors_are_synced_as_they_are_renamed_into_place(scheduler, run, monkeypatch):
     synced = threading.Event()
     monkeypatch.setattr(
         disk,

@@ -14,7 +14,7 @@ from helpers import DAY, age, cli, contents, left, read, recover, undo, write
 from scenes import NPZ, activations, assert_layer, chop, extractors_npz, layer, lines, npy, prompts
 
 from runstow.store import ConflictError, Store
-from runstow.store.runs import census
+from runstow.store.producers import census
 from runstow.store.writers import CensusWriter
 
 USUAL, OTHER, THIRD = "l3_census_raw.tmp", "l3_census_raw_abcdefgh", "l3_census_raw.npz.tmp"

@@ -12,8 +12,9 @@ import faults
 import pytest
 from helpers import cli, contents, put, read, write
 
-from runstow.store import InputError, NotFoundError, Store, disk, pulse
-from runstow.store.root import Root
+from runstow.store import InputError, NotFoundError, Store
+from runstow.store.core.root import Root
+from runstow.store.system import disk, progress
 
 
 def test_threads_that_share_a_root_make_one_store(in_memory):
@@ -46,9 +47,9 @@ def test_nothing_is_written_before_the_store_exists_or_after_it_is_gone(store):
 
 def test_a_stop_during_creation_leaves_a_whole_store(store):
     def stop(_):
-        raise pulse.Stopped
+        raise progress.Stopped
 
-    with suppress(pulse.Stopped), pulse.listening(stop):
+    with suppress(progress.Stopped), progress.listening(stop):
         store.init()
     assert (store.path / "store.json").exists()
 

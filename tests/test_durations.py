@@ -2,8 +2,8 @@ import pytest
 from helpers import cli, put, write
 
 from runstow.store import InputError
-from runstow.store.text import parse_duration
-from runstow.watcher import config
+from runstow.store.system.text import parse_duration
+from runstow.watcher.agent import config
 
 MONTHS_AND_YEARS = {
     **dict.fromkeys(["3M", "3 M", "3mo", "3MO", "3mos", "3mon", "3 months", "3M2d"], "90d"),

@@ -10,8 +10,9 @@ from helpers import contents, entries, left, put, read, recover, undo, write
 from safetensors.numpy import save
 from scenes import NPZ, WRECKS
 
-from runstow.store import NotFoundError, Store, disk
-from runstow.watcher.folders import HELD_PREFIX
+from runstow.store import NotFoundError, Store
+from runstow.store.system import disk
+from runstow.watcher.layouts.folders import HELD_PREFIX
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import scenes
 from helpers import age, cli, contents, left, recover, undo, write
 from scenes import trainer_checkpoint
 
-from runstow.store import NotFoundError, journal
+from runstow.store import NotFoundError
+from runstow.store.history import journal
 
 REF = "run/checkpoint-1200"
 

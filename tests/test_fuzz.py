@@ -18,12 +18,14 @@ import pytest
 import scenes
 from helpers import IS_LONG, put, read, write
 
-from runstow.store import RunstowError, Store, records, trees
-from runstow.store.formats import detect, pickles, remainder
-from runstow.store.runs import census, jsonl
-from runstow.store.source import open_file
-from runstow.store.tensors import survey
-from runstow.watcher import config
+from runstow.store import RunstowError, Store
+from runstow.store.core import trees
+from runstow.store.history import records
+from runstow.store.producers import census, jsonl
+from runstow.store.system.source import open_file
+from runstow.store.tensors import show
+from runstow.store.tensors.formats import detect, pickles, remainder
+from runstow.watcher.agent import config
 
 ROUNDS = 10_000 if IS_LONG else 1500
 _PIECES = [
@@ -98,7 +100,7 @@ def _tensor_file(path):
         write(path, data)
         detect.damage(str(path))
         with open_file(str(path)) as source:
-            survey._file(source, check=True)
+            show._file(source, check=True)
             contents = detect.read_if_sound(source)
             if contents:
                 remainder.read(source, contents)

@@ -14,10 +14,11 @@ from helpers import RUNSTOW, background, cli, entries, left, recover, wait_for, 
 from scenes import WRECKS
 
 from runstow.store import ConflictError, Store
-from runstow.store.formats import detect
-from runstow.watcher import layouts, margin, watches
-from runstow.watcher.job import Job
-from runstow.watcher.patrol import Patrol
+from runstow.store.tensors.formats import detect
+from runstow.watcher import layouts, watches
+from runstow.watcher.agent.job import Job
+from runstow.watcher.agent.scheduler import Scheduler
+from runstow.watcher.recovery import margin
 from runstow.watcher.settings import Config, Mode, Watch
 
 
@@ -79,13 +80,13 @@ def test_a_token_dataset_of_another_kind_stops_nothing_beside_it(run, store):
 
 
 @pytest.fixture
-def patrol(run, store):
+def scheduler(run, store):
     watch = Watch("run", str(run), stall_after=9999, abandon_after=9999)
     mode = Mode(unattended=True, min_free=0)
-    patrol = Patrol(store._root.create(), watch, mode, 9999, lambda: None)
-    patrol.step()
-    yield patrol
-    patrol.stop()
+    scheduler = Scheduler(store._root.create(), watch, mode, 9999, lambda: None)
+    scheduler.step()
+    yield scheduler
+    scheduler.stop()
 
 
 def _shift(monkeypatch, clock, seconds):
@@ -93,40 +94,40 @@ def _shift(monkeypatch, clock, seconds):
     monkeypatch.setattr(time, clock, lambda: real() + seconds)
 
 
-def test_it_goes_on_when_the_clock_is_set_back(patrol, run, store, monkeypatch):
+def test_it_goes_on_when_the_clock_is_set_back(scheduler, run, store, monkeypatch):
     _shift(monkeypatch, "time", -3600)
     write(run / "w.npy", scenes.npy([1]))
-    wait_for(lambda: patrol.step() and entries(store, "run/w.npy"), 20)
+    wait_for(lambda: scheduler.step() and entries(store, "run/w.npy"), 20)
 
 
 @pytest.mark.parametrize("seconds", [-86_400, 86_400])
-def test_setting_the_clock_neither_ends_nor_lengthens_a_wait(patrol, run, monkeypatch, seconds):
+def test_setting_the_clock_neither_ends_nor_lengthens_a_wait(scheduler, run, monkeypatch, seconds):
     WRECKS["half_trainer_checkpoint"](run)
-    wait_for(lambda: patrol.step() and "Waiting" in cli("status").out)
+    wait_for(lambda: scheduler.step() and "Waiting" in cli("status").out)
     _shift(monkeypatch, "time", seconds)
-    patrol._known[str(run)].due = 1
+    scheduler._known[str(run)].due = 1
     _shift(monkeypatch, "monotonic", 9000)
-    patrol.step()
+    scheduler.step()
     assert (run / "checkpoint-10").exists()
     _shift(monkeypatch, "monotonic", 1000)
-    patrol.step()
+    scheduler.step()
     assert not (run / "checkpoint-10").exists()
 
 
-def test_an_overflow_of_events_is_no_lasting_trouble(patrol, run):
+def test_an_overflow_of_events_is_no_lasting_trouble(scheduler, run):
     watchdog = logging.getLogger("watchdog.observers.inotify")
     watchdog.warning("Inotify queue overflowed; reconciling recursive watches below %r", str(run))
-    assert patrol._hints.lost and not patrol.problem
+    assert scheduler._hints.lost and not scheduler.problem
     watchdog.warning("Unable to watch %r: %s", f"{run}-other/a", "no space")
-    assert not patrol.problem
+    assert not scheduler.problem
 
 
-def test_a_full_watch_table_is_tried_again(patrol, run, monkeypatch):
+def test_a_full_watch_table_is_tried_again(scheduler, run, monkeypatch):
     logging.getLogger("watchdog").warning("Unable to watch %r: %s", f"{run}/a", "no space")
-    assert "only scanned" in patrol.problem
+    assert "only scanned" in scheduler.problem
     _shift(monkeypatch, "monotonic", 601)
-    patrol.step()
-    assert not patrol.problem
+    scheduler.step()
+    assert not scheduler.problem
 
 
 def _saving_on_sigterm(run):

@@ -11,8 +11,10 @@ import scenes
 from helpers import DAY, age, agent, cli, contents, entries, left, recover, undo, wait_for, write
 from scenes import NPZ, WRECKS, trainer_checkpoint
 
-from runstow.store import Store, disk, journal, mounts
-from runstow.watcher import execution
+from runstow.store import Store
+from runstow.store.history import journal
+from runstow.store.system import disk, mounts
+from runstow.watcher.recovery import execution
 
 HOUR = 3600
 

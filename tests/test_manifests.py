@@ -6,8 +6,8 @@ import scenes
 from helpers import age, contents, left, recover, rot, versions, write
 from scenes import SHARD, TWINS, chop, lines, shard_rows, twin_rows
 
-from runstow.store import pulse
-from runstow.store.runs import jsonl
+from runstow.store.producers import jsonl
+from runstow.store.system import progress
 
 A, B = (
     b'{"a": 1, "in": {"x": "}"}}',
@@ -207,7 +207,7 @@ def test_a_snapshot_is_the_dataset_and_reads_only_what_is_new(run, store):
     for name in TWINS:
         write(run / name, lines(rows))
     written = []
-    with pulse.listening(written.append):
+    with progress.listening(written.append):
         recover(run)
     assert sum(map(abs, written)) < 100_000
     assert [entry.meta["rows"] for entry in store.log("run")] == [4, 3]

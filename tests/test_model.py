@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from scenes import npy
 
-from runstow.store import ExpiredError, NotFoundError, Store, disk
+from runstow.store import ExpiredError, NotFoundError, Store
+from runstow.store.system import disk
 
 names = st.sampled_from(["a", "a/b", "ü @{"])
 _RAMP = np.arange(20_000, dtype="f4")

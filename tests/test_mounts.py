@@ -1,6 +1,6 @@
 import pytest
 
-from runstow.store import locks, mounts
+from runstow.store.system import locks, mounts
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import scenes
 from helpers import cli, contents, entries, left, put, read, recover, undo, write
 from scenes import NPZ, WRECKS
 
-from runstow.store import Store, disk
+from runstow.store import Store
+from runstow.store.system import disk
 
 
 def _puts(image, tmp_path, weaken=lambda: None):

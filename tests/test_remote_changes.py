@@ -14,10 +14,12 @@ import pytest
 import scenes
 from helpers import agent, cli, cli_json, entries, put, read, rot, wait_for, write
 
-from runstow.store import RemoteError, Store, pulse, refs
+from runstow.store import RemoteError, Store
+from runstow.store.history import refs
 from runstow.store.remotes import disks, origin, transfer
-from runstow.watcher import status
-from runstow.watcher.chores import Chores
+from runstow.store.system import progress
+from runstow.watcher.agent import status
+from runstow.watcher.agent.maintenance import Maintenance
 from runstow.watcher.settings import Config, Watch
 
 HOUR = 3600
@@ -58,19 +60,19 @@ def chores_of(store, run):
 
     def make(**settings):
         watch = Watch("run", str(run), keep_last=1)
-        made.append(Chores(store._root, Config([watch], **{"scrub_every": 0} | settings)))
+        made.append(Maintenance(store._root, Config([watch], **{"scrub_every": 0} | settings)))
         return made[-1]
 
     yield make
-    for chores in made:
-        chores.stop()
+    for maintenance in made:
+        maintenance.stop()
 
 
-def step_until(chores, condition):
-    patrol = SimpleNamespace(stored={"run/w"})
+def step_until(maintenance, condition):
+    scheduler = SimpleNamespace(stored={"run/w"})
 
     def step():
-        chores.step([patrol], is_idle=True)
+        maintenance.step([scheduler], is_idle=True)
         return condition()
 
     wait_for(step, 30)
@@ -265,7 +267,7 @@ def test_a_disk_that_goes_in_the_middle_of_a_push_gets_no_store(store, hub):
         if os.path.exists(store.path / "remotes.json") and not os.path.exists("disk"):
             unmount()
 
-    with pytest.raises((LookupError, FileNotFoundError)), pulse.listening(unmount_once):
+    with pytest.raises((LookupError, FileNotFoundError)), progress.listening(unmount_once):
         store.push(hub)
     assert os.listdir("mnt") == []
 
@@ -294,14 +296,14 @@ def test_a_ref_that_is_held_back_keeps_its_entries(store, hub, chores_of):
 def test_what_one_remote_has_does_not_count_for_the_next(store, hub, chores_of):
     save(store)
     origin.choose(store._root, hub)
-    chores = chores_of()
-    step_until(chores, lambda: push_state(store).get("pushed"))
+    maintenance = chores_of()
+    step_until(maintenance, lambda: push_state(store).get("pushed"))
     origin.choose(store._root, f"{hub}-2/store")
     save(store)
-    step_until(chores, lambda: push_state(store).get("error"))
+    step_until(maintenance, lambda: push_state(store).get("error"))
     assert unexpired(store) == 2 and len(Store(hub).log("run/w")) == 1
     origin.choose(store._root, None)  # in the middle of the backoff
-    step_until(chores, lambda: unexpired(store) == 1)
+    step_until(maintenance, lambda: unexpired(store) == 1)
     assert not push_state(store)
 
 
@@ -316,7 +318,7 @@ def test_a_push_under_way_follows_a_new_remote(store, hub, chores_of, monkeypatc
             return real_push(root, url, **more)
         origin.choose(root, f"{hub}-2")
         try:
-            wait_for(pulse.beat)
+            wait_for(progress.advance)
         finally:
             has_ended.set()
 
@@ -380,17 +382,17 @@ def test_an_entry_waits_for_its_push_and_no_longer_whatever_the_clock_does(
     save(store)
     origin.choose(store._root, hub)
     set_clock(0)
-    chores = chores_of()
-    step_until(chores, lambda: push_state(store).get("pushed"))
+    maintenance = chores_of()
+    step_until(maintenance, lambda: push_state(store).get("pushed"))
     unmount()
     set_clock(seconds)
     save(store, 2)
-    step_until(chores, lambda: push_state(store).get("error"))
+    step_until(maintenance, lambda: push_state(store).get("error"))
     assert not store.log("run/w")[1].expired
     set_clock(-3 * HOUR)
     assert push_state(store)["lag_seconds"] == 0
     mount()
-    step_until(chores, lambda: unexpired(store) == 1)
+    step_until(maintenance, lambda: unexpired(store) == 1)
     assert read(Store(hub), "run/w@{1}")
 
 
@@ -399,11 +401,11 @@ def test_the_scrub_keeps_its_pace_when_the_clock_is_set(
     store, chores_of, set_clock, monkeypatch, seconds
 ):
     save(store)
-    chores, start = chores_of(scrub_every=256 * 600), time.monotonic()
+    maintenance, start = chores_of(scrub_every=256 * 600), time.monotonic()
 
     def fan_after(elapsed):
         monkeypatch.setattr(time, "monotonic", lambda: start + elapsed)
-        chores.step([], is_idle=True)
+        maintenance.step([], is_idle=True)
         return store._root.read_cache("scrub")[0]
 
     assert fan_after(0) == 1

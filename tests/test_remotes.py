@@ -34,12 +34,11 @@ from runstow.store import (
     RemoteError,
     RunstowError,
     Store,
-    mounts,
-    pulse,
-    records,
 )
-from runstow.store.remotes import ends
+from runstow.store.history import records
+from runstow.store.remotes import endpoints
 from runstow.store.remotes.bucket import Bucket
+from runstow.store.system import mounts, progress
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -184,7 +183,7 @@ def test_a_remotes_names_write_nothing_outside_the_store(store, bucket, tmp_path
     record = json.loads((store.path / "refs/r.jsonl").read_bytes()) | forged
     del record["sum"]
     _raw(bucket).put(
-        f"logs/{ends.key_of('r')}/abc.{record['time'].replace(':', '-')}.jsonl",
+        f"logs/{endpoints.key_of('r')}/abc.{record['time'].replace(':', '-')}.jsonl",
         records.encode({"store": "abc"} | record | ({} if "store" in forged else {"store": "abc"})),
     )
     assert Store("b").pull(bucket, refs_only=True).problems
@@ -226,9 +225,9 @@ def test_an_interrupted_pull_repeats_no_finished_blob(store, url):
 
     def interrupt(_):
         if list(Path("b").glob("blobs/*/*")):
-            raise pulse.Stopped
+            raise progress.Stopped
 
-    with pytest.raises(pulse.Stopped), pulse.listening(interrupt):
+    with pytest.raises(progress.Stopped), progress.listening(interrupt):
         Store("b").pull(url)
     arrived = len(list(Path("b").glob("blobs/*/*")))
     assert Store("b").ls() == [] and Store("b").pull(url).objects == 12 - arrived
@@ -236,7 +235,7 @@ def test_an_interrupted_pull_repeats_no_finished_blob(store, url):
 
 def test_more_than_1000_objects_under_one_prefix(bucket):
     raw, names = _raw(bucket), [f"ab{number:062x}" for number in range(1100)]
-    list(pulse.in_parallel(lambda name: raw.put(f"blobs/ab/{name}", b""), names, 8))
+    list(progress.in_parallel(lambda name: raw.put(f"blobs/ab/{name}", b""), names, 8))
     assert Bucket(bucket).hashes("blobs", "ab") == set(names)
 
 
@@ -386,9 +385,9 @@ def test_a_slow_upload_can_be_stopped(store, bucket, link):
 
     def stop_once_it_is_sending(_):
         if link.carried > 50_000:
-            raise pulse.Stopped
+            raise progress.Stopped
 
-    with pytest.raises(pulse.Stopped), pulse.listening(stop_once_it_is_sending):
+    with pytest.raises(progress.Stopped), progress.listening(stop_once_it_is_sending):
         store.push(bucket)
     assert link.carried < 2_000_000
 

@@ -8,7 +8,8 @@ import scenes
 from helpers import age, cli, cli_json, contents, left, recover, undo
 from scenes import NPZ, WRECKS
 
-from runstow.store import NotFoundError, disk
+from runstow.store import NotFoundError
+from runstow.store.system import disk
 
 
 @pytest.mark.parametrize("wreck", ["half_trainer_checkpoint", "glued_tail", "pointer_behind"])

@@ -22,7 +22,8 @@ from helpers import (
 )
 from scenes import NPZ, WRECKS
 
-from runstow.store import ConflictError, locks, mounts, pulse
+from runstow.store import ConflictError
+from runstow.store.system import locks, mounts, progress
 
 each_wreck = pytest.mark.parametrize("build", WRECKS.values(), ids=WRECKS)
 
@@ -131,7 +132,7 @@ def test_a_writer_that_wakes_during_a_repair_keeps_its_files(run):
     journal = scenes.layer(run) / "_metadata.jsonl"
     age(run)
     before = contents(run)
-    with pulse.listening(lambda size: size > 0 and journal.touch()):
+    with progress.listening(lambda size: size > 0 and journal.touch()):
         assert not _repaired(recover(run))
     assert contents(run) == before
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from helpers import cli, put
 
-from runstow.watcher import config, metrics, status
+from runstow.watcher.agent import config, metrics, status
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
 SHIPPED = Path(__file__).parent.parent / "systemd"

@@ -13,16 +13,10 @@ import pytest
 from blake3 import blake3
 from helpers import bytes_read, cli, contents, object_path, put, read, rot, write
 
-from runstow.store import (
-    ConflictError,
-    DamageError,
-    InputError,
-    NotFoundError,
-    Store,
-    pulse,
-    records,
-    trees,
-)
+from runstow.store import ConflictError, DamageError, InputError, NotFoundError, Store
+from runstow.store.core import trees
+from runstow.store.history import records
+from runstow.store.system import progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not their targets")
 ODD_NAMES = [
@@ -131,7 +125,7 @@ def test_a_rewrite_that_keeps_size_and_mtime_is_noticed(store):
 def test_a_file_that_changes_while_it_is_read_is_not_stored(store):
     path = write("f", bytes(3 << 20))
     with (
-        pulse.listening(lambda size: size > 0 and rot(path)),
+        progress.listening(lambda size: size > 0 and rot(path)),
         pytest.raises(ConflictError, match="changed"),
     ):
         store.put(path, "r")
@@ -376,6 +370,6 @@ def test_a_stream_that_does_not_block_is_read_to_its_end(store, buffering):
             if not parts:
                 os.close(writer)
 
-    with open(reader, "rb", buffering) as stream, pulse.listening(write_when_waited_for):
+    with open(reader, "rb", buffering) as stream, progress.listening(write_when_waited_for):
         store.put(stream, "r")
     assert read(store, "r") == b"onetwo"

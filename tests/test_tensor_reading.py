@@ -14,7 +14,7 @@ from helpers import cli, cli_json, put, read, write
 from safetensors.numpy import save
 
 from runstow.store import InputError
-from runstow.store.formats import detect, leaves
+from runstow.store.tensors.formats import detect, leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -6,7 +6,8 @@ import scenes
 from helpers import bytes_read, cli, cli_json, object_path, peak_bytes, put, read, rot, write
 from safetensors.numpy import save
 
-from runstow.store import DamageError, InputError, NotFoundError, disk
+from runstow.store import DamageError, InputError, NotFoundError
+from runstow.store.system import disk
 
 GRID = np.arange(24_000, dtype="f4").reshape(40, 30, 20)
 

@@ -10,7 +10,7 @@ import scenes
 from helpers import age, cli, contents, left, recover, rot, versions, write
 from scenes import checkpoint, chop, token_dataset, trainer_checkpoint
 
-from runstow.store import pulse
+from runstow.store.system import progress
 
 
 def _recover(run, **mode):
@@ -164,7 +164,7 @@ def test_a_half_written_trainer_checkpoint_goes_only_above_a_whole_one(run, dama
 def test_a_checkpoint_that_rotation_deletes_meanwhile_is_no_error(run, store):
     old = trainer_checkpoint(run, 5)
     trainer_checkpoint(run, 10)
-    with pulse.listening(lambda size: size > 0 and shutil.rmtree(old, ignore_errors=True)):
+    with progress.listening(lambda size: size > 0 and shutil.rmtree(old, ignore_errors=True)):
         assert not left(recover(run))
     assert [entry.meta["step"] for entry in store.log("run/checkpoints")] == [10]
 

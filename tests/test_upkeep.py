@@ -28,7 +28,9 @@ from helpers import (
     write,
 )
 
-from runstow.store import DamageError, ExpiredError, Store, batch, disk
+from runstow.store import DamageError, ExpiredError, Store
+from runstow.store.core import batch
+from runstow.store.system import disk
 
 
 def _history(store, ref="r", count=4):

@@ -5,10 +5,11 @@ import json
 import os
 from typing import Any
 
-from runstow.store import disk, names
+from runstow.store.core import names
+from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, InputError, NotFoundError
-from runstow.store.root import Root
-from runstow.store.text import shell_word
+from runstow.store.system import disk
+from runstow.store.system.text import shell_word
 from runstow.watcher.settings import Watch
 
 _FILE = "watches.json"

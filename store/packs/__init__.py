@@ -1,1 +1,1 @@
-"""Packed blobs: a recipe for each file, and compressed pieces that files share."""
+"""`pack`: turning stored files into their compressed form."""

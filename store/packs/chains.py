@@ -3,10 +3,10 @@
 from collections import defaultdict
 from contextlib import suppress
 
-from runstow.store import objects
+from runstow.store.core import objects
+from runstow.store.core.packed import pieces
+from runstow.store.core.root import Root
 from runstow.store.errors import DamageError
-from runstow.store.packs import pieces
-from runstow.store.root import Root
 
 
 class Chains:

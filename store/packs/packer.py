@@ -15,18 +15,21 @@ from typing import NamedTuple
 from blake3 import blake3
 from zlib_ng.zlib_ng import crc32
 
-from runstow.store import disk, names, objects, pulse, reach, refs, views
-from runstow.store.batch import Batch
+from runstow.store.core import names, objects, views
+from runstow.store.core.batch import Batch
+from runstow.store.core.packed import pieces, planes, recipes
+from runstow.store.core.packed.pieces import BLOCK_BYTES, Index
+from runstow.store.core.packed.reader import PackedSource
+from runstow.store.core.packed.recipes import Recipe, Segment
+from runstow.store.core.root import GRACE_SECONDS, Root
+from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, NotFoundError, describe
-from runstow.store.formats import detect
-from runstow.store.packs import pieces, planes, recipes
+from runstow.store.history import refs
+from runstow.store.maintenance import reachability
 from runstow.store.packs.chains import Chains
-from runstow.store.packs.pieces import BLOCK_BYTES, Index
-from runstow.store.packs.reader import PackedSource
-from runstow.store.packs.recipes import Recipe, Segment
-from runstow.store.root import GRACE_SECONDS, Root
-from runstow.store.source import Source, digest_of, open_file
-from runstow.store.trees import Node
+from runstow.store.system import disk, progress
+from runstow.store.system.source import Source, digest_of, open_file
+from runstow.store.tensors.formats import detect
 
 _LEAST_FILE_BYTES = 16 << 10
 _LEAST_TENSOR_BYTES = 16 << 10
@@ -96,7 +99,7 @@ class _File(ExitStack):
             return cut, hasher.hexdigest()
 
         if self.is_new:
-            return list(pulse.in_parallel(hashed, _cuts(self.source), pulse.cores()))
+            return list(progress.in_parallel(hashed, _cuts(self.source), progress.cores()))
         segments = recipes.read(self._root, self.digest).segments
         starts = dict(
             zip(
@@ -139,7 +142,7 @@ def _write_pieces(
 
     jobs = ((task, start) for task in tasks for start in range(0, task.cut.size, BLOCK_BYTES))
     groups = iter(lambda: list(itertools.islice(jobs, 4)), [])
-    results = pulse.in_parallel(lambda group: list(map(encode, group)), groups, pulse.cores())
+    results = progress.in_parallel(lambda group: list(map(encode, group)), groups, progress.cores())
     encoded = itertools.chain.from_iterable(results)
     for task in tasks:
         temp, blocks = batch.temp(), []
@@ -187,7 +190,7 @@ class Packer:
         root = self._root
         with root.lock("pack", wait=self._wait), root.lock("pieces"):
             everyone = list(refs.each(root, pins=True))
-            plain = reach.Reach(root)
+            plain = reachability.Reachable(root)
             for tip in () if self._everything else (t for ref in everyone for t in ref.tips(True)):
                 plain.add(tip.hash or "", tip.kind)
             for digest in () if self._everything else views.leased(root, GRACE_SECONDS):

@@ -15,13 +15,14 @@ import obstore
 from obstore import exceptions
 from obstore.store import from_url
 
-from runstow.store import disk, pulse, records
-from runstow.store.batch import Batch
+from runstow.store.core.batch import Batch
 from runstow.store.errors import InputError, NotFoundError, RemoteError
-from runstow.store.remotes import ends, origin
-from runstow.store.remotes.ends import Receiver, Versions
+from runstow.store.history import records
+from runstow.store.remotes import endpoints, origin
+from runstow.store.remotes.endpoints import Receiver, Versions
 from runstow.store.remotes.uploads import Upload
-from runstow.store.source import Source, check_range, open_file
+from runstow.store.system import disk, progress
+from runstow.store.system.source import Source, check_range, open_file
 
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000, of at least 5 MiB each
@@ -123,11 +124,11 @@ class Bucket:
     def _list(self, folder: str) -> Iterator[tuple[str, int]]:
         with self._errors():
             for page in obstore.list(self._store, folder, chunk_size=1000):
-                pulse.beat()
+                progress.advance()
                 yield from ((item["path"], item["size"]) for item in page)
 
     def versions(self, prefix: str) -> Versions:
-        start, found = "logs/" + (ends.readable_key(prefix) if prefix else ""), Versions()
+        start, found = "logs/" + (endpoints.readable_key(prefix) if prefix else ""), Versions()
         logs: dict[tuple[str, str], list[str]] = {}
         for path, _ in self._list(start.rpartition("/")[0]):
             if (match := _LOG.fullmatch(path)) and path.startswith(start):
@@ -160,7 +161,7 @@ class Bucket:
         self, name: str, store: str, old: str | None, lines: list[bytes], needs: set[str]
     ) -> None:
         """Each version of a log has its own key, so a slow push can't undo a quick one."""
-        key, time = ends.key_of(name), (records.decode(lines[-1][:-1]) or {})["time"]
+        key, time = endpoints.key_of(name), (records.decode(lines[-1][:-1]) or {})["time"]
         path, size = f"logs/{key}/{store}.{time.replace(':', '-')}.jsonl", sum(map(len, lines))
         if old:
             with open_file(old) as source:
@@ -175,7 +176,7 @@ class Bucket:
     def _put(self, path: str, blocks: Iterable[bytes], size: int) -> None:
         if size <= _SMALL_BYTES:
             body = b"".join(blocks)
-            pulse.beat(len(body))
+            progress.advance(len(body))
             with self._errors():
                 obstore.put(self._store, path, body)
             return
@@ -258,7 +259,7 @@ class Bucket:
                     for chunk in answer.stream(_STREAM_BYTES):
                         chunks.append(chunk)
                         offset += len(chunk)
-                        pulse.beat()
+                        progress.advance()
             except RemoteError:
                 if offset == start:
                     raise
@@ -273,12 +274,12 @@ class Bucket:
     def _receive(self, area: str, digest: str, source: Source, base: str | None) -> None:
         path = _path(area, digest, base)
         try:
-            self._put(path, ends.checked(area, digest, source), source.size)
+            self._put(path, endpoints.checked(area, digest, source), source.size)
         except (RemoteError, NotFoundError) as error:
             if source.size <= _PART_BYTES or isinstance(error, SilentServerError):
                 raise
             # A server that restarts may forget a multipart upload, which no retry of a part mends.
-            self._put(path, ends.checked(area, digest, source), source.size)
+            self._put(path, endpoints.checked(area, digest, source), source.size)
         self._forms(area, digest[:2]).setdefault(digest, {})[base] = source.size
 
 
@@ -297,7 +298,7 @@ class _Object:
     def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
         end = self.size if length is None else offset + length
         starts = range(offset, end, _PART_BYTES)
-        yield from pulse.in_parallel(
+        yield from progress.in_parallel(
             lambda at: self.read(at, min(_PART_BYTES, end - at)), starts, min(2, len(starts))
         )
 

@@ -4,12 +4,13 @@ import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from runstow.store import objects, pulse, trees
+from runstow.store.core import objects, trees
+from runstow.store.core.packed import pieces, recipes
+from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, FormatError, NotFoundError, describe
-from runstow.store.packs import pieces, recipes
-from runstow.store.remotes import ends
-from runstow.store.remotes.ends import End, Receiver, StoreEnd
-from runstow.store.trees import Node
+from runstow.store.remotes import endpoints
+from runstow.store.remotes.endpoints import Endpoint, Receiver, StoreEndpoint
+from runstow.store.system import progress
 
 WORKERS = 4
 _GROUP_OBJECTS, _GROUP_BYTES = 32, 4 << 20
@@ -27,7 +28,7 @@ class Copier:
     """Content that is missing or damaged at the source is noted in `failed`; the rest goes on."""
 
     def __init__(
-        self, source: End, target: End, result: Transferred, thorough: bool = True
+        self, source: Endpoint, target: Endpoint, result: Transferred, thorough: bool = True
     ) -> None:
         self._source, self._target, self._result = source, target, result
         self._trusts_trees = target.has_whole_trees and not thorough
@@ -45,7 +46,7 @@ class Copier:
             files |= {digest: node for digest, node in level.items() if node.kind == "file"}
             folders = [digest for digest, node in level.items() if node.kind == "tree"]
             levels.append(folders)
-            listings = pulse.in_parallel(self._listing, folders, min(WORKERS, len(folders)))
+            listings = progress.in_parallel(self._listing, folders, min(WORKERS, len(folders)))
             level = {node.hash: node for listing in listings for node in listing if node.hash}
         self._copy_files(list(files.values()))
         for folders in reversed(levels):
@@ -61,12 +62,16 @@ class Copier:
             self._members[digest] = []
             is_there = self._target.has("trees", digest)
             # A store's own copy is the cheaper one to read.
-            end = self._target if is_there and isinstance(self._target, StoreEnd) else self._source
+            end = (
+                self._target
+                if is_there and isinstance(self._target, StoreEndpoint)
+                else self._source
+            )
             try:
                 if not (is_there and self._trusts_trees):
                     with end.open("trees", digest) as source:
                         self._members[digest] = trees.decode(
-                            b"".join(ends.checked("trees", digest, source))
+                            b"".join(endpoints.checked("trees", digest, source))
                         )
             except (NotFoundError, DamageError) as error:
                 self.failed |= (
@@ -82,20 +87,24 @@ class Copier:
             return "packs" if self._source.has("packs", node.hash) else "blobs"
 
         is_remote = self._target.has_whole_trees or self._source.has_whole_trees
-        forms = list(pulse.in_parallel(form, files, 4 * WORKERS if is_remote and files[1:] else 1))
+        forms = list(
+            progress.in_parallel(form, files, 4 * WORKERS if is_remote and files[1:] else 1)
+        )
         plain = [node for node, area in zip(files, forms, strict=True) if area == "blobs"]
-        pulse.expect(sum(node.size for node in plain))
+        progress.expect(sum(node.size for node in plain))
         self._send_all("blobs", plain)
         for node in (node for node, area in zip(files, forms, strict=True) if area == "packs"):
             try:
                 with self._source.open("packs", node.hash) as source:
                     recipe = recipes.decode(
-                        b"".join(ends.checked("packs", node.hash, source)), node.hash
+                        b"".join(endpoints.checked("packs", node.hash, source)), node.hash
                     )
-                if isinstance(self._source, StoreEnd) and self._target.has_whole_trees:
+                if isinstance(self._source, StoreEndpoint) and self._target.has_whole_trees:
                     objects.check_pack(self._source.root, node.hash)  # a bucket can't check it
                 list(
-                    pulse.in_parallel(self.copy_piece, {s.piece for s in recipe.segments}, WORKERS)
+                    progress.in_parallel(
+                        self.copy_piece, {s.piece for s in recipe.segments}, WORKERS
+                    )
                 )
                 self._send_all("packs", [node])
             except (NotFoundError, DamageError) as error:
@@ -111,7 +120,7 @@ class Copier:
                 self.copy_piece(base, (*chain, digest))
             with self._piece_locks.setdefault(digest, threading.Lock()):
                 if not self._target.has("pieces", digest):
-                    pulse.expect(source.size)
+                    progress.expect(source.size)
                     with self._target.receiving() as receive:
                         receive("pieces", digest, source, base)
                     self._count(source.size)
@@ -123,7 +132,7 @@ class Copier:
                     self._send(receive, area, node.hash)
 
         groups = list(_grouped(nodes))
-        list(pulse.in_parallel(send, groups, min(WORKERS, len(groups))))
+        list(progress.in_parallel(send, groups, min(WORKERS, len(groups))))
 
     def _send(self, receive: Receiver, area: str, digest: str) -> None:
         try:

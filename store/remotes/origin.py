@@ -7,14 +7,15 @@ import warnings
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
-from runstow.store import disk, objects
+from runstow.store.core import objects
+from runstow.store.core.root import Root
+from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, InputError, NotFoundError
-from runstow.store.root import Root
-from runstow.store.trees import Node
+from runstow.store.system import disk
 
 if TYPE_CHECKING:
     from runstow.store.remotes.content import Copier
-    from runstow.store.remotes.ends import End
+    from runstow.store.remotes.endpoints import Endpoint
 
 _FILE = "remote.json"
 _AGENTS_FILE = "the agent's configuration"
@@ -138,20 +139,20 @@ class Origin:
 
     def __init__(self, root: Root, url: str) -> None:
         self._root, self._url = root, url
-        self._opened: End | None = None
+        self._opened: Endpoint | None = None
 
     @property
-    def _end(self) -> "End":
-        from runstow.store.remotes import ends
+    def _end(self) -> "Endpoint":
+        from runstow.store.remotes import endpoints
 
-        self._opened = self._opened or ends.open_source(self._root, self._url, unattended=True)
+        self._opened = self._opened or endpoints.open_source(self._root, self._url, unattended=True)
         return self._opened
 
     def _copier(self) -> "Copier":
         from runstow.store.remotes.content import Copier, Transferred
-        from runstow.store.remotes.ends import StoreEnd
+        from runstow.store.remotes.endpoints import StoreEndpoint
 
-        return Copier(self._end, StoreEnd(self._root), Transferred())
+        return Copier(self._end, StoreEndpoint(self._root), Transferred())
 
     def hashes(self, prefix: str) -> set[str]:
         return {digest for area in objects.AREAS for digest in self._end.hashes(area, prefix)}
@@ -175,7 +176,7 @@ class Origin:
 
     def fetch_plain(self, digest: str) -> None:
         """By way of an empty store: a pack from the remote must not lean on damaged pieces here."""
-        from runstow.store.batch import Batch
+        from runstow.store.core.batch import Batch
 
         with Batch(self._root) as batch:
             spare = Root(batch.temp()).create()

@@ -12,11 +12,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from runstow.store import disk
+from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, InputError, NotFoundError, RemoteError
 from runstow.store.remotes import disks
-from runstow.store.root import Root
-from runstow.store.text import shell_word
+from runstow.store.system import disk
+from runstow.store.system.text import shell_word
 
 _FILE = "remotes.json"
 # By path: the store's "id", the "folders" that lead to it on its disk, and whether the path has

@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from runstow.store import disk, hints, pulse, records, refs
-from runstow.store.batch import Batch
-from runstow.store.entry import Move
+from runstow.store.core import file_names
+from runstow.store.core.batch import Batch
+from runstow.store.core.root import Root
 from runstow.store.errors import ConflictError, DamageError, InputError, RunstowError, describe
-from runstow.store.refs import Ref, Spans
-from runstow.store.remotes import ends, places, progress
+from runstow.store.history import records, refs
+from runstow.store.history.entry import Move
+from runstow.store.history.refs import Ref, Spans
+from runstow.store.remotes import endpoints, places, push_state
 from runstow.store.remotes.content import WORKERS, Copier, Transferred
-from runstow.store.remotes.ends import End, StoreEnd, Versions
-from runstow.store.root import Root
+from runstow.store.remotes.endpoints import Endpoint, StoreEndpoint, Versions
+from runstow.store.system import disk, progress
 
 _REFS_AT_ONCE = 256
 _WAY_OUT = "where it was made, heal that entry or expire it with `runstow gc --keep-last`"
@@ -39,14 +41,14 @@ class Pushed(NamedTuple):
 
     def covers(self, move: Move) -> bool:
         """Whether the remote has this entry. Times rise within a log, whatever the clock does."""
-        last_time = self.arrived.get(ends.key_of(move.ref), {}).get(move.store, "")
+        last_time = self.arrived.get(endpoints.key_of(move.ref), {}).get(move.store, "")
         return bool(move.record["time"] <= last_time)
 
 
 def push(root: Root, url: str, prefix: str = "", unattended: bool = False) -> Pushed:
     """If `unattended`, the content of entries that the remote already lists is not checked."""
-    local = StoreEnd(root.open())
-    remote = ends.open_target(root, url, unattended)
+    local = StoreEndpoint(root.open())
+    remote = endpoints.open_target(root, url, unattended)
     ours = local.versions(prefix)
     if prefix and not ours:
         warnings.warn(
@@ -62,22 +64,22 @@ def push_and_report(root: Root, url: str, unattended: bool = False) -> Pushed:
     """Push all refs to the configured remote, and leave the outcome for `status`."""
     with suppress(OSError, RunstowError):  # a store that can't be written can still be pushed
         places.carry_over(root)
-    started = progress.begin(root, url)
+    started = push_state.begin(root, url)
     try:
         pushed = push(root, url, unattended=unattended)
     except Exception as error:
-        progress.end(root, url, started, describe(error))
+        push_state.end(root, url, started, describe(error))
         raise
-    progress.end(root, url, started, next(iter(pushed.sent.problems), None))
+    push_state.end(root, url, started, next(iter(pushed.sent.problems), None))
     return pushed
 
 
 def pull(
-    root: Root, remote: End, prefix: str = "", refs_only: bool = False, exact: bool = False
+    root: Root, remote: Endpoint, prefix: str = "", refs_only: bool = False, exact: bool = False
 ) -> Transferred:
-    local, theirs = StoreEnd(root), remote.versions(prefix)
+    local, theirs = StoreEndpoint(root), remote.versions(prefix)
     if exact:
-        theirs = {key: stores for key, stores in theirs.items() if key == ends.key_of(prefix)}
+        theirs = {key: stores for key, stores in theirs.items() if key == endpoints.key_of(prefix)}
     if refs_only and theirs:
         with disk.replacing(root.at("partial"), root.log_mode):
             pass
@@ -97,9 +99,9 @@ def pull(
 class _Transfer:
     def __init__(
         self,
-        local: StoreEnd,
-        source: End,
-        target: End,
+        local: StoreEndpoint,
+        source: Endpoint,
+        target: Endpoint,
         prefix: str,
         thorough: bool,
         refs_only: bool = False,
@@ -128,7 +130,7 @@ class _Transfer:
                     is_ahead = at_source[key][store] > at_target.get(key, {}).get(store, "")
                     return self._news(key, store, is_ahead, batch)
 
-                found = pulse.in_parallel(read, logs, min(WORKERS, len(logs)))
+                found = progress.in_parallel(read, logs, min(WORKERS, len(logs)))
                 self._deliver(group, [news for news in found if news])
         return self._result
 
@@ -137,15 +139,15 @@ class _Transfer:
             return None
         try:
             path, old = (end.log_file(key, store, batch) for end in (self._source, self._target))
-            ours, theirs = ends.last_record(path), ends.last_record(old)
+            ours, theirs = endpoints.last_record(path), endpoints.last_record(old)
             if old and ours and theirs and ours["time"] <= theirs["time"]:
-                ends.lines_after(old, ours)  # only to see that it is one history
+                endpoints.lines_after(old, ours)  # only to see that it is one history
                 return None
-            new = ends.lines_after(path, theirs) if path else []
+            new = endpoints.lines_after(path, theirs) if path else []
             if not new or not new[0]["ref"].startswith(self._prefix):
                 return None
             name = Ref.recorded(self._local.root, new[0]["ref"]).name
-            if ends.key_of(name) != key or any(
+            if endpoints.key_of(name) != key or any(
                 (r["ref"], r.get("store")) != (name, store) for r in new
             ):
                 raise DamageError("its records are of another ref or store")
@@ -177,14 +179,14 @@ class _Transfer:
             if failed:
                 why = copier.failed[failed[0].hash or ""]
                 self._result.problems.append(f"{name} is held back: {why}; {_WAY_OUT}")
-                self.held_back.add(ends.key_of(name))
+                self.held_back.add(endpoints.key_of(name))
             for news in by_name[name]:
                 if not set(failed) & set(news.moves):
                     arrived = {
                         m.hash for m in moves if m.hash and m.store == news.store
                     } - copier.failed.keys()
                     ready.append((news, arrived))
-        list(pulse.in_parallel(self._append, ready, min(WORKERS, len(ready))))
+        list(progress.in_parallel(self._append, ready, min(WORKERS, len(ready))))
         self._result.records += sum(len(news.lines) for news, _ in ready)
 
     def _wanted(self, name: str, all_news: list[_News]) -> Iterator[Move]:
@@ -209,13 +211,13 @@ class _Transfer:
         news, arrived = ready
         self._target.extend_log(news.name, news.store, news.old, news.lines, arrived)
         self.moved.add(news.name)
-        if isinstance(self._target, StoreEnd):
+        if isinstance(self._target, StoreEndpoint):
             for node in filter(None, (move.node for move in news.moves)):
-                hints.note_name(self._target.root, node)
+                file_names.note_name(self._target.root, node)
 
 
-def _id_of(end: End) -> str:
-    return end.root.id if isinstance(end, StoreEnd) else end.name
+def _id_of(end: Endpoint) -> str:
+    return end.root.id if isinstance(end, StoreEndpoint) else end.name
 
 
 def _spans(expiries: Iterable[records.Record]) -> Spans:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from runstow.store import pulse
+from runstow.store.system import progress
 
 _TICK_SECONDS = 0.1
 
@@ -46,7 +46,7 @@ class Upload:
                 self._hand_over(block)
                 if self._has_ended.is_set():
                     break
-                pulse.beat(len(block))
+                progress.advance(len(block))
             self._hand_over(None)
             while not self._has_ended.wait(_TICK_SECONDS):
                 self._keep_watch()
@@ -69,7 +69,7 @@ class Upload:
                 self._keep_watch()
 
     def _keep_watch(self) -> None:
-        pulse.beat()
+        progress.advance()
         if time.monotonic() >= self._probe_at:
             self._probe()
             self._probe_at = time.monotonic() + self._quiet_seconds

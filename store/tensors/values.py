@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from runstow.store.errors import InputError, NotFoundError, UnsupportedError
-from runstow.store.formats import detect
-from runstow.store.formats.tensor import ITEM_BYTES, Tensor
-from runstow.store.formats.zips import NotOneZipError, Zip
-from runstow.store.source import Source
+from runstow.store.system.source import Source
+from runstow.store.tensors.formats import detect
+from runstow.store.tensors.formats.tensor import ITEM_BYTES, Tensor
+from runstow.store.tensors.formats.zips import NotOneZipError, Zip
 
 Box = tuple[range, ...]
 _BOX_BYTES = 2 << 20

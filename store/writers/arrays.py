@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runstow.store.errors import InputError
-from runstow.store.formats.safetensors import DTYPES
-from runstow.store.runs.jsonl import MAX_LINE_BYTES
+from runstow.store.producers.jsonl import MAX_LINE_BYTES
 from runstow.store.tensors import values
+from runstow.store.tensors.formats.safetensors import DTYPES
 
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 # The library's own order, so that equal tensors give its very bytes. It also aligns them.

@@ -10,17 +10,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from runstow.store import disk
 from runstow.store.api import PathLike, Store
 from runstow.store.errors import ConflictError, InputError
-from runstow.store.formats import detect, npy, npz
-from runstow.store.formats.zips import Zip
-from runstow.store.runs import census, layers, merge
-from runstow.store.runs.census import FIELDS, JOURNAL, Scratch
-from runstow.store.source import open_file
-from runstow.store.text import count
+from runstow.store.producers import census, layers, merge
+from runstow.store.producers.census import FIELDS, JOURNAL, Scratch
+from runstow.store.system import disk
+from runstow.store.system.source import open_file
+from runstow.store.system.text import count
+from runstow.store.tensors.formats import detect, npy, npz
+from runstow.store.tensors.formats.zips import Zip
 from runstow.store.writers import arrays
-from runstow.store.writers.tenancy import Tenancy
+from runstow.store.writers.session import WriterSession
 
 _BUFFER_BYTES = 64 << 20
 
@@ -41,8 +41,8 @@ class CensusWriter:
     ) -> None:
         if not census.LAYER.fullmatch(stem := f"l{layer}_census_raw"):
             raise InputError(f"a layer's number is a whole number from 0, not {layer!r}")
-        self._home = Tenancy(folder, stem, ref, store, made_from)
-        self._stem = f"{self._home.folder}/{stem}"
+        self._session = WriterSession(folder, stem, ref, store, made_from)
+        self._stem = f"{self._session.folder}/{stem}"
         self._output, self._scratch = f"{self._stem}.npz", f"{self._stem}.tmp"
         self._chunk_rows, self._keep_dtype = chunk_rows, keep_dtype
         self._kinds: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
@@ -53,7 +53,7 @@ class CensusWriter:
         try:
             self._resume()
         except BaseException:
-            self._home.release()
+            self._session.release()
             raise
 
     @property
@@ -70,14 +70,14 @@ class CensusWriter:
     def close(self) -> None:
         """Make all rows durable, and let go of the layer without finishing it."""
         try:
-            if self._home.release.alive:
+            if self._session.release.alive:
                 self.flush()
         finally:
-            self._home.release()
+            self._session.release()
 
     def append(self, rows: Sequence[Any], fields: Mapping[str, Any]) -> None:
         """Add a batch: a JSON value for each row, and for each field an array with as many rows."""
-        self._home.require_open()
+        self._session.require_open()
         lines = [_strict_line(row) for row in rows]
         batch = {
             name: np.array(arrays.on_host(name, value).numpy()) for name, value in fields.items()
@@ -109,23 +109,25 @@ class CensusWriter:
 
     def flush(self) -> None:
         """Make all rows so far durable. If it fails, the writer is closed: open a new one."""
-        self._home.require_open()
+        self._session.require_open()
         if not self._lines:
             return
         try:
             if not self._durable:
-                with self._home.replacing(f"{self._scratch}/{FIELDS}") as sink:
+                with self._session.replacing(f"{self._scratch}/{FIELDS}") as sink:
                     sink.write(json.dumps(sorted(self._kinds)).encode())
             for name, (dtype, shape) in self._kinds.items():
                 number = self._next_chunk.get(name, 0)
-                with self._home.replacing(f"{self._scratch}/{name}_chunk{number:06d}.npy") as sink:
+                with self._session.replacing(
+                    f"{self._scratch}/{name}_chunk{number:06d}.npy"
+                ) as sink:
                     sink.write(npy.header_bytes(dtype, (len(self._lines), *shape)))
                     sink.write_each(arrays.raw(b[name]) for b in self._batches if b[name].size)
                 self._next_chunk[name] = number + 1
             # Last, so that a row in the journal has all of its fields.
             disk.append(f"{self._scratch}/{JOURNAL}", b"".join(self._lines))
         except BaseException:
-            self._home.release()
+            self._session.release()
             raise
         self._durable, self._lines, self._batches, self._buffered_bytes = self.rows, [], [], 0
 
@@ -136,22 +138,22 @@ class CensusWriter:
             raise InputError("a layer without rows can't be finished")
         if os.path.isdir(self._scratch):
             scratch = _read_scratch(self._scratch)
-            with self._home.replacing(self._output) as sink:
+            with self._session.replacing(self._output) as sink:
                 merge.write_npz(sink, scratch, self._durable, self._keep_dtype)
             self._clear(scratch, scratch.chunks_within(self._durable))
-        digest = self._home.publish(self._output, {"rows": self._durable})
-        self._home.release()
+        digest = self._session.publish(self._output, {"rows": self._durable})
+        self._session.release()
         return digest
 
     def _scratch_temp(self) -> str:
         """One name for all scratches of the layer, so that the next writer finds what is left."""
-        return self._home.temp(f"{self._stem}.tmp")
+        return self._session.temp(f"{self._stem}.tmp")
 
     def _clear(self, scratch: Scratch, held: set[str]) -> None:
         """Remove a scratch. Whole chunks that are not `held` elsewhere go into the store first."""
         lacking = sorted(scratch.whole_chunks - held)
         message = f"set aside by a census writer from {scratch.path}"
-        copies = [self._home.store.put(path, message=message) for path in lacking]
+        copies = [self._session.store.put(path, message=message) for path in lacking]
         if copies:
             warnings.warn(
                 f"{scratch.path} had {count(len(copies), 'chunk')} with values that the layer"
@@ -168,15 +170,15 @@ class CensusWriter:
         # By way of a rename: a half-deleted scratch would look like a shorter run's.
         temp = self._scratch_temp()
         disk.rename(scratch.path, temp)
-        disk.sync_path(self._home.folder)
+        disk.sync_path(self._session.folder)
         disk.remove(temp)
-        disk.sync_path(self._home.folder)
+        disk.sync_path(self._session.folder)
 
     def _resume(self) -> None:
         # Asking for a temp's name clears what a crash left under it.
         self._scratch_temp()
-        self._home.temp(self._output)
-        disk.sync_path(self._home.folder)
+        self._session.temp(self._output)
+        disk.sync_path(self._session.folder)
         paths = self._find_scratches()
         output = self._whole_output(has_scratch=bool(paths))
         try:
@@ -254,7 +256,7 @@ class CensusWriter:
             self._scratch = scratch.path
             return scratch
         disk.rename_new(scratch.path, self._scratch)
-        disk.sync_path(self._home.folder)
+        disk.sync_path(self._session.folder)
         return _read_scratch(self._scratch)
 
     def _cut_to(self, scratch: Scratch, rows: int) -> None:
@@ -263,11 +265,11 @@ class CensusWriter:
             warnings.warn(
                 f"a chunk in {self._scratch} is lost: going on from row {rows}", stacklevel=4
             )
-        with self._home.replacing(f"{self._scratch}/{JOURNAL}") as sink:
+        with self._session.replacing(f"{self._scratch}/{JOURNAL}") as sink:
             lines = itertools.islice(scratch.metadata(), rows)
             sink.write_each(b" ".join(line.splitlines()) + b"\n" for line in lines)
         if rows:
-            with self._home.replacing(f"{self._scratch}/{FIELDS}") as sink:
+            with self._session.replacing(f"{self._scratch}/{FIELDS}") as sink:
                 sink.write(json.dumps(sorted(scratch.chunks)).encode())
         keep = {JOURNAL, FIELDS}
         too_long = []
@@ -292,7 +294,7 @@ class CensusWriter:
         self._durable = rows
 
     def _shorten(self, chunk: census.Chunk, rows: int) -> None:
-        with open_file(chunk.path) as source, self._home.replacing(chunk.path) as sink:
+        with open_file(chunk.path) as source, self._session.replacing(chunk.path) as sink:
             header = npy.read_header(source)
             sink.write(npy.header_bytes(header.dtype, (rows, *header.shape[1:])))
             sink.write_each(npy.row_blocks(source, header, rows))
@@ -327,7 +329,7 @@ class CensusWriter:
             sink.write(json.dumps(sorted(kinds)).encode())
         disk.sync_path(temp)
         disk.rename_new(temp, self._scratch)
-        disk.sync_path(self._home.folder)
+        disk.sync_path(self._session.folder)
         self._next_chunk = dict.fromkeys(kinds, 1)
 
 

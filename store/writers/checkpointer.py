@@ -7,15 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from runstow.store import disk, meta, names
 from runstow.store.api import PathLike, Store
+from runstow.store.core import names
 from runstow.store.errors import InputError
-from runstow.store.runs import pointers
-from runstow.store.runs.pointers import FOLDER, INVENTORY, POINTER, SCHEMA
-from runstow.store.text import shell_word
+from runstow.store.history import meta
+from runstow.store.producers import pointers
+from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER, SCHEMA
+from runstow.store.system import disk
+from runstow.store.system.text import shell_word
 from runstow.store.writers import randomness, resuming, tables
 from runstow.store.writers.resuming import ResumeError
-from runstow.store.writers.tenancy import Tenancy
+from runstow.store.writers.session import WriterSession
 
 # Existing loaders of this layout refuse a checkpoint that lacks one of these, even if it is None.
 _ALWAYS_THERE = """model_state_dict optimizer_state_dict base_optimizer_state_dict
@@ -49,8 +51,8 @@ class Checkpointer:
                 raise InputError(f"{name!r} can't name a log: {problem}")
         self._demands = resuming.demands(compatibility, allow_code_change, required)
         self._compatibility = self._demands.compatibility
-        self._home = Tenancy(folder, FOLDER, ref, store, made_from)
-        self._folder = f"{self._home.folder}/{FOLDER}"
+        self._session = WriterSession(folder, FOLDER, ref, store, made_from)
+        self._folder = f"{self._session.folder}/{FOLDER}"
         self._step: int | None = None
         self._is_ready = False
 
@@ -61,15 +63,15 @@ class Checkpointer:
         self.close()
 
     def close(self) -> None:
-        self._home.release()
+        self._session.release()
 
     def load(self) -> dict[str, Any] | None:
         """The newest usable state, on the CPU; None only in a run that has never saved one.
 
         It cuts the logs back to that step and restores random state, so build the model first.
         """
-        self._home.require_open()
-        run, target = resuming.choose(self._home.folder)
+        self._session.require_open()
+        run, target = resuming.choose(self._session.folder)
         if target is None:
             self._begin(None)
             return None
@@ -94,7 +96,7 @@ class Checkpointer:
     def _begin(self, commits: Mapping[str, Any] | None, keep_copies: bool = False) -> None:
         """Cut the logs to `commits`, or with None, start them. Rows that a resume is sure to write
         again just go; any others are stored first."""
-        if commits is None and (last := self._home.last_published(self._folder)):
+        if commits is None and (last := self._session.last_published(self._folder)):
             raise ResumeError(
                 f"{self._folder} is empty, but {last.name} was published from it; fetch that with"
                 f" `runstow get`, or to start over, run `runstow rm {shell_word(last.ref)}`"
@@ -104,11 +106,11 @@ class Checkpointer:
                 disk.remove(f"{self._folder}/{name}")
         self._logs = list(dict.fromkeys([*self._logs, *(commits or ())]))
         for name in self._logs:
-            path = f"{self._home.folder}/{name}"
+            path = f"{self._session.folder}/{name}"
             size = os.path.getsize(path) if os.path.exists(path) else 0
             keep = 0 if commits is None else commits.get(name, {}).get("size_bytes", size)
             if size > keep and (keep_copies or commits is None):
-                copy = self._home.store.put(path, message="cut back by a checkpointer")
+                copy = self._session.store.put(path, message="cut back by a checkpointer")
                 why = "no checkpoint was saved yet" if commits is None else "the run goes back"
                 warnings.warn(
                     f"{why}, so {path} is cut; `runstow cat {copy[:12]}` has it all", stacklevel=3
@@ -119,11 +121,13 @@ class Checkpointer:
     def _publish(self, path: str) -> None:
         """The logs first: a checkpoint can't be resumed from without them."""
         for name in self._logs:
-            self._home.publish(f"{self._home.folder}/{name}", {"step": self._step}, below=name)
-        self._home.publish(path, {"step": self._step})
+            self._session.publish(
+                f"{self._session.folder}/{name}", {"step": self._step}, below=name
+            )
+        self._session.publish(path, {"step": self._step})
 
     def _require_ready(self) -> None:
-        self._home.require_open()
+        self._session.require_open()
         if not self._is_ready:
             if any(not name.startswith(".") for name in disk.list_names(self._folder)):
                 raise ResumeError(
@@ -140,7 +144,7 @@ class Checkpointer:
             raise InputError(f"{name!r} is not in logs=, so no checkpoint would commit it")
         if rows:
             tables.append(
-                f"{self._home.folder}/{name}", [rows] if isinstance(rows, Mapping) else rows
+                f"{self._session.folder}/{name}", [rows] if isinstance(rows, Mapping) else rows
             )
 
     def save(self, step: int, state: Mapping[str, Any]) -> Path:
@@ -166,10 +170,10 @@ class Checkpointer:
             "saved_at": now,
             SCHEMA: resuming.VERSION,
         }
-        commits = {name: tables.commit(f"{self._home.folder}/{name}") for name in self._logs}
+        commits = {name: tables.commit(f"{self._session.folder}/{name}") for name in self._logs}
         whole |= {"compatibility": self._compatibility, "artifact_commits": commits}
         path = f"{self._folder}/checkpoint_step_{step:06d}.pt"
-        with self._home.replacing(path) as sink:
+        with self._session.replacing(path) as sink:
             sink.raising(lambda: torch.save(whole, sink))  # type: ignore[arg-type]
             resuming.load(f"/proc/self/fd/{sink.fd}", lazily=True)  # rather now than after a crash
         summary = whole | {"compatibility_hash": pointers.fingerprint(self._compatibility)}
@@ -186,5 +190,5 @@ class Checkpointer:
 
     def _point(self, updates: Mapping[str, bytes]) -> None:
         for name, data in updates.items():
-            with self._home.replacing(f"{self._folder}/{name}") as sink:
+            with self._session.replacing(f"{self._folder}/{name}") as sink:
                 sink.write(data)

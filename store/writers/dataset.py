@@ -11,17 +11,17 @@ from typing import Any, Self
 import numpy as np
 from blake3 import blake3
 
-from runstow.store import disk
 from runstow.store.api import PathLike, Store
 from runstow.store.errors import ConflictError, InputError
-from runstow.store.formats import detect
-from runstow.store.runs import rows
-from runstow.store.runs.rows import HASHES
-from runstow.store.source import hash_file
+from runstow.store.producers import rows
+from runstow.store.producers.rows import HASHES
+from runstow.store.system import disk
+from runstow.store.system.source import hash_file
+from runstow.store.tensors.formats import detect
 from runstow.store.writers import arrays, manifests
 from runstow.store.writers.arrays import Array
 from runstow.store.writers.manifests import Row
-from runstow.store.writers.tenancy import Tenancy
+from runstow.store.writers.session import WriterSession
 
 
 class DatasetWriter:
@@ -49,10 +49,10 @@ class DatasetWriter:
             (g, arrays.dtype_name(d)) for g, d in [*(dtypes or {}).items(), *usual.items()]
         ]
         self._dtype = None if dtype is None else arrays.dtype_name(dtype)
-        self._home = Tenancy(folder, manifests.own_names(worker)[0], ref, store, made_from)
+        self._session = WriterSession(folder, manifests.own_names(worker)[0], ref, store, made_from)
         self._case_hashes: dict[str, str] = {}
         try:
-            self._manifests = manifests.Manifests(self._home, worker)
+            self._manifests = manifests.Manifests(self._session, worker)
         except BaseException:
             self.close()
             raise
@@ -64,10 +64,10 @@ class DatasetWriter:
         self.close()
 
     def close(self) -> None:
-        self._home.release()
+        self._session.release()
 
     def _at(self, name: str) -> str:
-        return f"{self._home.folder}/{name}"
+        return f"{self._session.folder}/{name}"
 
     def _case_file(self, case_id: int) -> str:
         return f"cases/case_{case_id:0{6 if self._is_sharded else 2}d}.safetensors"
@@ -85,7 +85,7 @@ class DatasetWriter:
         return self._manifests.rows.get(_parts_of(key))
 
     def _is_sound(self, named: str, digest: str | None = None) -> bool:
-        path = rows.locate(self._home.folder, named)
+        path = rows.locate(self._session.folder, named)
         if not (path and os.path.isfile(path := os.path.realpath(path))):
             return False
         return hash_file(path) == digest if digest else not detect.damage(path)
@@ -100,7 +100,7 @@ class DatasetWriter:
 
     def forget(self, case_id: int, chunk_id: int, *, seed: int | None = None) -> None:
         """Drop a key's row, so that it may be saved with other values."""
-        self._home.require_open()
+        self._session.require_open()
         self._manifests.drop(_parts_of(self._key(case_id, chunk_id, seed)))
 
     def _converted(self, kind: str, tensors: Mapping[str, Any]) -> dict[str, Array]:
@@ -119,12 +119,12 @@ class DatasetWriter:
         return converted
 
     def _write(self, named: str, tensors: Mapping[str, Array]) -> None:
-        with self._home.replacing(self._at(named)) as sink:
+        with self._session.replacing(self._at(named)) as sink:
             sink.write_each(arrays.safetensors_blocks(tensors))
 
     def save_case(self, case_id: int, tensors: Mapping[str, Any]) -> Path:
         """Write what a case's chunks share. A sound file stays, since rows may have its hash."""
-        self._home.require_open()
+        self._session.require_open()
         named, converted = self._case_file(case_id), self._converted("case", tensors)
         digest, every = _hash_of(converted), self._manifests.rows.values()
         if not self._is_sound(named, digest):
@@ -153,7 +153,7 @@ class DatasetWriter:
         metadata: Mapping[str, Any] | None = None,
     ) -> Path:
         """Write a key's tensors, then its row. `blocks` are a shard's clean prefeature files."""
-        self._home.require_open()
+        self._session.require_open()
         key, case = self._key(case_id, chunk_id, seed), self._case_file(case_id)
         if not self._is_sound(case):
             raise InputError(f"save_case({case_id}, ...) must come before that case's chunks")
@@ -206,8 +206,8 @@ class DatasetWriter:
 
     def publish(self) -> str | None:
         """Store the dataset as it is now: all manifests, and the files that their rows name."""
-        plan, keys = manifests.snapshot(self._home.folder)
-        return self._home.publish(self._home.folder, {"rows": keys}, plan)
+        plan, keys = manifests.snapshot(self._session.folder)
+        return self._session.publish(self._session.folder, {"rows": keys}, plan)
 
 
 def _parts_of(key: Row) -> manifests.Key:

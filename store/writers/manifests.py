@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from runstow.store import disk, locks
 from runstow.store.api import PathLike
+from runstow.store.core.ingest import Member, Plan
 from runstow.store.errors import ConflictError, InputError
-from runstow.store.intake import Member, Plan
-from runstow.store.runs import jsonl, rows, twins
-from runstow.store.runs.rows import MANIFEST, SHARDS, TWIN
-from runstow.store.writers.tenancy import Tenancy
+from runstow.store.producers import jsonl, rows, twins
+from runstow.store.producers.rows import MANIFEST, SHARDS, TWIN
+from runstow.store.system import disk, locks
+from runstow.store.writers.session import WriterSession
 
 Row = dict[str, Any]
 Key = tuple[str, ...]
@@ -23,13 +23,16 @@ def own_names(worker: int | None) -> list[str]:
 class Manifests:
     """`rows` has other workers' keys too: a job that restarts with more workers must skip them."""
 
-    def __init__(self, home: Tenancy, worker: int | None) -> None:
-        self._home, self._paths = home, [f"{home.folder}/{name}" for name in own_names(worker)]
+    def __init__(self, session: WriterSession, worker: int | None) -> None:
+        self._session, self._paths = (
+            session,
+            [f"{session.folder}/{name}" for name in own_names(worker)],
+        )
         self.rows: dict[Key, Row] = {}
         self._own: set[Key] = set()
-        others = [path for path in _shards(home.folder) if path not in self._paths]
+        others = [path for path in _shards(session.folder) if path not in self._paths]
         if worker is None and others:
-            raise InputError(f"{home.folder} has workers' shards; pass worker=")
+            raise InputError(f"{session.folder} has workers' shards; pass worker=")
         for path in others:
             whole = (row for line in jsonl.read(path) if not line.is_tail for row in line.values)
             self.rows |= {rows.key_of(row): row for row in whole if rows.is_sharded(row)}
@@ -37,11 +40,11 @@ class Manifests:
         if worker is None and identities[0] != identities[1]:
             main_ns, twin_ns = (s.st_mtime_ns if (s := disk.lstat(p)) else 0 for p in self._paths)
             if not twins.obstacle(identities[0], identities[1], twin_ns - main_ns):
-                with home.replacing(self._paths[1]) as sink:
+                with session.replacing(self._paths[1]) as sink:
                     sink.write_each(twins.completed(*map(_parts, self._paths)))
 
     def _resume(self, path: str, is_shard: bool) -> list[bytes]:
-        self._home.temp(path)  # clears what a crash left under that name
+        self._session.temp(path)  # clears what a crash left under that name
         identities = []
         for line in _lines(path):
             identities += list(map(rows.identity, line.values))
@@ -67,7 +70,7 @@ class Manifests:
                 disk.make_dirs(os.path.dirname(path))
                 disk.append(path, line)
         except BaseException:
-            self._home.release()  # the twins may be out of step, which a new writer mends
+            self._session.release()  # the twins may be out of step, which a new writer mends
             raise
         self.rows[rows.key_of(row)] = row
         self._own.add(rows.key_of(row))
@@ -76,7 +79,7 @@ class Manifests:
         if key in self.rows and key not in self._own:
             raise ConflictError(f"the row of {key} is in another worker's shard; forget it there")
         for path in filter(os.path.exists, reversed(self._paths)):
-            with self._home.replacing(path) as sink:
+            with self._session.replacing(path) as sink:
                 sink.write_each(
                     t for row, t in _parts(path) if not rows.is_row(row) or rows.key_of(row) != key
                 )

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from runstow.store import disk, meta
 from runstow.store.api import PathLike
 from runstow.store.errors import FormatError, InputError, RunstowError
-from runstow.store.formats import detect
-from runstow.store.runs import pointers
-from runstow.store.runs.checkpoints import Checkpoints, Inventory
-from runstow.store.runs.pointers import FOLDER, INVENTORY, POINTER, SCHEMA
-from runstow.store.source import open_file
+from runstow.store.history import meta
+from runstow.store.producers import pointers
+from runstow.store.producers.checkpoints import Checkpoints, Inventory
+from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER, SCHEMA
+from runstow.store.system import disk
+from runstow.store.system.source import open_file
+from runstow.store.tensors.formats import detect
 
 VERSION = 3
 _CODE = re.compile(

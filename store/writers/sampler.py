@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from runstow.store import disk, intake, locks, names, refs, search
 from runstow.store.api import PathLike, Store
-from runstow.store.entry import Move
+from runstow.store.core import ingest, names
+from runstow.store.core.root import path_key
+from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, InputError, NotFoundError
-from runstow.store.root import path_key
-from runstow.store.source import read_small
-from runstow.store.trees import Node
+from runstow.store.history import refs, search
+from runstow.store.history.entry import Move
+from runstow.store.system import disk, locks
+from runstow.store.system.source import read_small
 from runstow.store.writers import sampling
 from runstow.store.writers.sampling import Options, Rule
 
@@ -86,7 +88,7 @@ def _record(ref: refs.Ref, path: str, output: str, fields: dict[str, Any]) -> st
         ref.move("put", named, fields | {"source": output}, differs_in=["meta"])
         return node.hash
 
-    return intake.take(ref.root.create(), path, record)
+    return ingest.take(ref.root.create(), path, record)
 
 
 def _answer(

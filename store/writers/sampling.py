@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from runstow.store import disk, pulse
 from runstow.store.errors import FormatError, InputError
-from runstow.store.formats import npy
-from runstow.store.source import open_file, read_small
-from runstow.store.text import printable
+from runstow.store.system import disk, progress
+from runstow.store.system.source import open_file, read_small
+from runstow.store.system.text import printable
+from runstow.store.tensors.formats import npy
 
 COLUMNS = ("inst_start", "inst_len", "resp_start", "resp_len")
 MAX_EPOCH_ROWS = 1 << 31
@@ -137,7 +137,7 @@ def sample(source: str, output: str, options: Options) -> str:
         )
     size = total * dtype.itemsize + options.epochs * rows * 32
     disk.require_space(output, size)
-    pulse.expect(size)
+    progress.expect(size)
     with disk.new_file(f"{output}/tokens.npy") as sink:
         _start(sink, dtype, total)
         for task in tasks:

@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runstow.store import disk
 from runstow.store.errors import InputError
-from runstow.store.runs import pointers
+from runstow.store.producers import pointers
+from runstow.store.system import disk
 
 
 def _cell(value: Any) -> Any:

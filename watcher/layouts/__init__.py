@@ -8,7 +8,6 @@ is an imperative where it has actions ("cut a torn tail"), and a statement where
 import os
 import re
 
-from runstow.watcher.findings import Unit, unchecked
 from runstow.watcher.layouts import (
     census,
     checkpoints,
@@ -20,7 +19,8 @@ from runstow.watcher.layouts import (
     tokens,
     trainer,
 )
-from runstow.watcher.site import Site
+from runstow.watcher.layouts.findings import Unit, unchecked
+from runstow.watcher.layouts.view import Site
 
 LAYOUTS = (census, tokens, predictor, checkpoints, trainer, distributed, lightning, logs, loose)
 

@@ -4,13 +4,13 @@ import functools
 import os
 from typing import Any
 
-from runstow.store import disk
 from runstow.store.errors import UnsupportedError
-from runstow.store.runs import census, layers, merge
-from runstow.store.runs.census import AmbiguousError, Scratch
-from runstow.store.text import count, shell_word
-from runstow.watcher import repair_history
-from runstow.watcher.findings import (
+from runstow.store.producers import census, layers, merge
+from runstow.store.producers.census import AmbiguousError, Scratch
+from runstow.store.system import disk
+from runstow.store.system.text import count, shell_word
+from runstow.watcher.layouts import loose
+from runstow.watcher.layouts.findings import (
     Action,
     Artifact,
     Discard,
@@ -20,9 +20,9 @@ from runstow.watcher.findings import (
     Write,
     isolated,
 )
-from runstow.watcher.folders import Folder
-from runstow.watcher.layouts import loose
-from runstow.watcher.site import Site
+from runstow.watcher.layouts.folders import Folder
+from runstow.watcher.layouts.view import Site
+from runstow.watcher.recovery import repair_history
 
 
 def claim(site: Site, free: set[str]) -> set[str]:

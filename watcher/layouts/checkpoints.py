@@ -3,16 +3,16 @@
 import os
 from collections.abc import Iterator
 
-from runstow.store import objects
+from runstow.store.core import objects
+from runstow.store.core.ingest import Member
 from runstow.store.errors import DamageError, FormatError
-from runstow.store.intake import Member
-from runstow.store.runs import pointers, siblings
-from runstow.store.runs.checkpoints import Checkpoints, Inventory
-from runstow.store.runs.pointers import FOLDER, INVENTORY, POINTER
-from runstow.store.text import count
-from runstow.watcher.findings import Action, Artifact, Finding, SetAside, Unit, Write
+from runstow.store.producers import pointers, siblings
+from runstow.store.producers.checkpoints import Checkpoints, Inventory
+from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER
+from runstow.store.system.text import count
 from runstow.watcher.layouts import logs, loose
-from runstow.watcher.site import Site
+from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, Write
+from runstow.watcher.layouts.view import Site
 
 _MARKERS = (
     "final_checkpoint_metrics.json",

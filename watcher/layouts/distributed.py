@@ -2,10 +2,10 @@
 
 import re
 
-from runstow.watcher.findings import Artifact, Finding, Unit
-from runstow.watcher.folders import Folder
 from runstow.watcher.layouts import loose
-from runstow.watcher.site import Site
+from runstow.watcher.layouts.findings import Artifact, Finding, Unit
+from runstow.watcher.layouts.folders import Folder
+from runstow.watcher.layouts.view import Site
 
 _METADATA = ".metadata"
 _STEP = re.compile(r"(?:.*(?:step|iter|checkpoint|ckpt)[-_=]?)?([0-9]{1,18})", re.DOTALL)

@@ -3,12 +3,12 @@
 import functools
 from typing import Any
 
+from runstow.store.core.ingest import Member
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.formats import detect
-from runstow.store.intake import Member
-from runstow.watcher.findings import Artifact, Unit, isolated
+from runstow.store.tensors.formats import detect
 from runstow.watcher.layouts import loose
-from runstow.watcher.site import Site
+from runstow.watcher.layouts.findings import Artifact, Unit, isolated
+from runstow.watcher.layouts.view import Site
 
 
 def claim(site: Site, free: set[str]) -> set[str]:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from runstow.store import disk
-from runstow.store.names import is_within
-from runstow.store.runs import jsonl
-from runstow.store.text import count, shell_word
-from runstow.watcher.findings import Edit, Finding, Unit, Write, isolated
+from runstow.store.core.names import is_within
+from runstow.store.producers import jsonl
+from runstow.store.system import disk
+from runstow.store.system.text import count, shell_word
 from runstow.watcher.layouts import loose
+from runstow.watcher.layouts.findings import Edit, Finding, Unit, Write, isolated
+from runstow.watcher.layouts.view import Site
 from runstow.watcher.settings import matches
-from runstow.watcher.site import Site
 
 MANIFEST = "manifest.jsonl"
 RUN_LOGS = ("metrics.jsonl", "events.jsonl")

@@ -4,12 +4,12 @@ import functools
 import os
 from collections.abc import Iterable
 
-from runstow.store.formats.names import is_tensor_name
-from runstow.store.intake import Member
-from runstow.store.text import count
-from runstow.watcher.findings import Artifact, Finding, SetAside, Unit, isolated
-from runstow.watcher.folders import Folder
-from runstow.watcher.site import Site
+from runstow.store.core.ingest import Member
+from runstow.store.system.text import count
+from runstow.store.tensors.formats.names import is_tensor_name
+from runstow.watcher.layouts.findings import Artifact, Finding, SetAside, Unit, isolated
+from runstow.watcher.layouts.folders import Folder
+from runstow.watcher.layouts.view import Site
 
 MAX_CONTEXT_BYTES = 64 << 20
 MAX_CONTEXT_FILES = 200

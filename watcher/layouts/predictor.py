@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from runstow.store.formats.names import is_tensor_name
-from runstow.store.intake import Member, Plan
-from runstow.store.runs import jsonl, rows, twins
-from runstow.store.runs.rows import MANIFEST, SHARDS, TWIN
-from runstow.store.text import count
-from runstow.watcher.findings import Action, Artifact, Finding, SetAside, Unit
-from runstow.watcher.folders import Folder
+from runstow.store.core.ingest import Member, Plan
+from runstow.store.producers import jsonl, rows, twins
+from runstow.store.producers.rows import MANIFEST, SHARDS, TWIN
+from runstow.store.system.text import count
+from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.layouts import logs, loose
-from runstow.watcher.site import Site, has_holes
+from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit
+from runstow.watcher.layouts.folders import Folder
+from runstow.watcher.layouts.view import Site, has_holes
 
 _FOLDERS = {"cases", "chunks", "steps", "clean_prefeature", SHARDS, "logs"}
 

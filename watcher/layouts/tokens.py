@@ -7,12 +7,12 @@ import re
 import numpy as np
 
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.formats import npy
-from runstow.store.source import open_file, read_small
-from runstow.store.text import count, shell_word
-from runstow.watcher.findings import Artifact, Finding, SetAside, Unit
-from runstow.watcher.folders import Folder
-from runstow.watcher.site import Site, has_holes
+from runstow.store.system.source import open_file, read_small
+from runstow.store.system.text import count, shell_word
+from runstow.store.tensors.formats import npy
+from runstow.watcher.layouts.findings import Artifact, Finding, SetAside, Unit
+from runstow.watcher.layouts.folders import Folder
+from runstow.watcher.layouts.view import Site, has_holes
 
 TOKENS, METADATA = "tokens.npy", "metadata.json"
 _INDEXES = ("inst_start.npy", "inst_len.npy", "resp_start.npy", "resp_len.npy")

@@ -6,15 +6,15 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from runstow.store.formats.names import is_tensor_name
-from runstow.store.refs import Ref
-from runstow.store.source import read_small
-from runstow.store.text import shell_word
-from runstow.watcher import models
-from runstow.watcher.findings import Artifact, Finding, SetAside, Unit, unchecked
-from runstow.watcher.folders import Folder
+from runstow.store.history.refs import Ref
+from runstow.store.system.source import read_small
+from runstow.store.system.text import shell_word
+from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.layouts import loose
-from runstow.watcher.site import Site
+from runstow.watcher.layouts.findings import Artifact, Finding, SetAside, Unit, unchecked
+from runstow.watcher.layouts.folders import Folder
+from runstow.watcher.layouts.view import Site
+from runstow.watcher.recovery import models
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]{1,18})")
 _STATE = "trainer_state.json"

@@ -1,0 +1,76 @@
+"""A folder's canonical listing."""
+
+import json
+import os
+from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii as _quoted
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from runstow.store.core.names import is_hash, part_problem
+from runstow.store.errors import DamageError, InputError
+
+MAX_DEPTH = 200
+MAX_ENTRIES = 10_000_000
+MAX_LISTING_BYTES = 256 << 20
+_HEADER = b'{"tree":1}\n'
+
+
+class Node(NamedTuple):
+    """A file, an executable file, a symlink or a tree, under a name."""
+
+    name: str
+    type: str
+    hash: str = ""
+    size: int = 0
+    target: str = ""
+
+    @property
+    def kind(self) -> str:
+        return "file" if self.type == "exec" else self.type
+
+
+def digest_of(listing: bytes) -> str:
+    return blake3(listing, derive_key_context="runstow tree 1").hexdigest()
+
+
+def _line(node: Node) -> str:
+    start = f'{{"name":{_quoted(node.name)},"type":"{node.type}"'
+    if node.type == "link":
+        return f'{start},"target":{_quoted(node.target)}}}\n'
+    return f'{start},"hash":"{node.hash}","size":{node.size}}}\n'
+
+
+def encode(nodes: Iterable[Node]) -> bytes:
+    ordered = sorted(nodes, key=lambda node: node.name.encode(errors="surrogateescape"))
+    listing = _HEADER + "".join(map(_line, ordered)).encode()
+    if len(listing) > MAX_LISTING_BYTES:
+        raise InputError(f"a folder's listing is over the limit of {MAX_LISTING_BYTES >> 20} MiB")
+    return listing
+
+
+def decode(listing: bytes) -> list[Node]:
+    """Parse a listing that may come from anywhere: no name in the result can leave its folder."""
+    try:
+        rows = json.loads(b"[" + listing.rstrip(b"\n").replace(b"\n", b",") + b"]")
+        nodes = [Node(**row) for row in rows[1:]]
+        sound = all(map(_is_sound, nodes)) and encode(nodes) == listing
+    except (ValueError, TypeError, RecursionError):
+        sound = False
+    if not sound or len({os.fsencode(node.name) for node in nodes}) < len(nodes):
+        raise DamageError("it is not a canonical listing of version 1")
+    return nodes
+
+
+def _is_sound(node: Node) -> bool:
+    if not isinstance(node.name, str) or part_problem(node.name):
+        return False
+    if node.type == "link":
+        return (
+            isinstance(node.target, str)
+            and 0 not in (target := os.fsencode(node.target))
+            and bool(target)
+        )
+    is_size = type(node.size) is int and node.size >= 0
+    return node.type in ("file", "exec", "tree") and is_hash(node.hash) and is_size

@@ -1,0 +1,1 @@
+"""Refs and their logs, and the repair journal."""

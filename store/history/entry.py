@@ -1,0 +1,97 @@
+"""One line of a ref's history."""
+
+from datetime import datetime
+from typing import Any
+
+from runstow.store.core.trees import Node
+from runstow.store.history import meta
+from runstow.store.history.records import Record
+
+
+class Entry:
+    """One move of a ref. An `rm` has no hash, kind, size or name."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self.expired = False
+
+    def __repr__(self) -> str:
+        return f"<Entry {self.op} {self.ref!r} {self.hash} at {self._record['time']}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Entry) and self._record == other._record
+
+    def __hash__(self) -> int:
+        return hash(self._record["id"])
+
+    @property
+    def ref(self) -> str:
+        return str(self._record["ref"])
+
+    @property
+    def op(self) -> str:
+        return str(self._record["op"])
+
+    @property
+    def time(self) -> datetime:
+        return datetime.fromisoformat(self._record["time"])
+
+    @property
+    def hash(self) -> str | None:
+        return self._record.get("hash")
+
+    @property
+    def kind(self) -> str | None:
+        return self._record.get("kind")
+
+    @property
+    def size(self) -> int | None:
+        return self._record.get("size")
+
+    @property
+    def name(self) -> str | None:
+        return self._record.get("name")
+
+    @property
+    def user(self) -> str:
+        return str(self._record.get("user", ""))
+
+    @property
+    def host(self) -> str:
+        return str(self._record.get("host", ""))
+
+    @property
+    def message(self) -> str:
+        return str(self._record.get("message", ""))
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return dict(meta.from_json(self._record["meta"]))
+
+    def to_json(self) -> dict[str, Any]:
+        """The record as `log --json` prints it, with any fields of later versions."""
+        return {k: v for k, v in self._record.items() if k != "sum"} | {"expired": self.expired}
+
+
+class Move(Entry):
+    """An entry, with what only the store's own code needs."""
+
+    def __init__(self, record: Record) -> None:
+        super().__init__(record)
+        self.record = record
+        self.store: str = record["store"]
+        self.n: int = record["n"]
+        self.kept = False
+        # The store that made it has expired it, so its content may never have been sent.
+        self.released_by_peer = False
+
+    @property
+    def node(self) -> Node | None:
+        if self.hash is None:
+            return None
+        return Node(self.name or "", str(self.kind), self.hash, self.size or 0)
+
+    def has_seen(self, other: "Move") -> bool:
+        if other.store == self.store:
+            return self.n > other.n
+        return bool(self.record["seen"].get(other.store, 0) >= other.n)

@@ -1,0 +1,1 @@
+"""Keeping a store sound and small: retention, gc, verify, scrub and heal."""

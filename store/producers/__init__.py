@@ -1,0 +1,1 @@
+"""Each producer's rules, stated once for its layout and its writer."""

@@ -1,1 +1,0 @@
-"""What the files of each kind of job mean. Layouts and writers share these rules."""

@@ -1,0 +1,1 @@
+"""What any careful program needs: durable writes, locks, clocks, progress and threads."""

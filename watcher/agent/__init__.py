@@ -1,0 +1,1 @@
+"""The watch loop, and what runs it: the daemon, `run` and systemd."""

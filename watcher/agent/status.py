@@ -1,0 +1,101 @@
+"""Did my runs survive the night? Put together from reports, logs and the repair journal."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from runstow.store.core import names, objects
+from runstow.store.core.root import Root
+from runstow.store.errors import RunstowError
+from runstow.store.history.refs import Ref
+from runstow.store.maintenance import usage
+from runstow.store.remotes import push_state
+from runstow.store.system import disk, locks
+from runstow.store.system.text import count
+from runstow.watcher import watches
+from runstow.watcher.recovery import liveness, repair_history, reports
+
+RUN_STATES = ("ok", "running", "waiting", "attention")
+_SILENT_SECONDS = 120
+
+
+def status(root: Root) -> dict[str, Any]:
+    root.open()
+    run_reports = reports.of_runs(root)
+    every = repair_history.within(root, "/", [report["path"] for report in run_reports])
+    made = Counter(
+        r.record["dir"] for r in every if r.state == "done" and not r.record.get("undoes")
+    )
+    agents = [_agent(root, name, report) for name, report in reports.each(root, "agents")]
+    runs = [_run(root, report, made[report["path"]]) for report in run_reports]
+    problems = [
+        problem for agent in agents if agent["state"] == "running" for problem in agent["problems"]
+    ]
+    problems += [
+        f"the agent for {', '.join(a['watches'])} is {a['state']}"
+        for a in agents
+        if a["state"] in ("dead", "hung")
+    ]
+    if damaged := [
+        what for what in root.read_cache("damaged") or () if not _is_put_again(root, what)
+    ]:
+        problems.append(
+            f"the store has damage in {count(len(damaged), 'place')}; run `runstow verify --repair`"
+        )
+    push = push_state.read(root) or None
+    if push:
+        behind_since = push.get("behind_since")
+        push["lag_seconds"] = max(0, time.time() - behind_since) if behind_since else 0
+        if push.get("error"):
+            problems.append(f"pushing fails: {push['error']}")
+    return {
+        "push": push,
+        "store": root.path,
+        "agents": agents,
+        "watches": [{"name": watch.name, "path": watch.path} for watch in watches.recorded(root)],
+        "runs": runs,
+        "repairs": made.total(),
+        "problems": problems,
+        "space": usage.space(root),
+        "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
+    }
+
+
+def _is_put_again(root: Root, what: str) -> bool:
+    blob = disk.lstat(root.object_path("blobs", what)) if names.is_hash(what) else None
+    return bool(blob and objects.is_sealed(blob) and not objects.is_suspect(root, what))
+
+
+def _agent(root: Root, name: str, report: reports.Report) -> dict[str, Any]:
+    if locks.is_locked(root.at(f"locks/agent-{name}")):
+        state = "hung" if time.time() - report["seen"] > _SILENT_SECONDS else "running"
+    else:
+        state = "stopped" if report["stopped"] else "dead"
+    return {key: value for key, value in report.items() if key != "stopped"} | {"state": state}
+
+
+def _run(root: Root, report: reports.Report, repairs_made: int) -> dict[str, Any]:
+    left = {state: [o for o in report["left"] if o["state"] == state] for state in RUN_STATES}
+    if left["attention"]:
+        state = "attention"
+    elif left["running"] or liveness.is_held(report["path"]):
+        state = "running"
+    else:
+        state = "waiting" if left["waiting"] else "ok"
+    newest = None
+    try:
+        if "ref" in report and (head := Ref(root, report["ref"]).head()) and head.hash:
+            newest = {key: head.record[key] for key in ("ref", "hash", "time", "meta")}
+    except RunstowError as error:
+        left["attention"].append(
+            {"path": report["path"], "text": str(error), "command": "runstow verify"}
+        )
+        state = "attention"
+    return {
+        **{key: report.get(key) for key in ("name", "path", "checked", "written")},
+        "state": state,
+        "newest": newest,
+        "repairs": repairs_made,
+        "attention": left["attention"],
+        "waiting": left["waiting"],
+    }

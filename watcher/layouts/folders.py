@@ -1,0 +1,95 @@
+"""One listing of a directory, taken once and shared by all that look at it."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from runstow.store.errors import InputError
+from runstow.store.system import disk, locks, progress
+
+MAX_DEPTH = 100
+
+
+# A file has such a name for a moment, between leaving its place and entering the store.
+HELD_PREFIX = ".runstow-held-"
+
+
+def is_own(name: str) -> bool:
+    is_lock = name in (locks.HOLD_FILE, locks.GATE_FILE)
+    return is_lock or name.startswith((disk.TEMP_PREFIX, HELD_PREFIX))
+
+
+class Folder:
+    """Symlinks and special files are in `others`, and are never followed or opened."""
+
+    def __init__(self, path: str, skip: Callable[[str], bool], depth: int = 0) -> None:
+        if depth > MAX_DEPTH:
+            raise InputError(f"it is nested past the limit of {MAX_DEPTH} levels")
+        self.path, self.name, self._skip, self._depth = path, os.path.basename(path), skip, depth
+        self.files: dict[str, os.stat_result] = {}
+        self.others: dict[str, os.stat_result] = {}
+        self.dirs: set[str] = set()
+        self.own_temps: list[str] = []
+        self._subs: dict[str, Folder] = {}
+        progress.advance()
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
+            for entry in entries:
+                if is_own(entry.name):
+                    self.own_temps += (
+                        [entry.path] if entry.name.startswith(disk.TEMP_PREFIX) else []
+                    )
+                elif skip(entry.path):
+                    continue
+                elif entry.is_dir(follow_symlinks=False):
+                    self.dirs.add(entry.name)
+                else:
+                    try:
+                        status = entry.stat(follow_symlinks=False)
+                    except FileNotFoundError:
+                        continue
+                    (self.files if stat.S_ISREG(status.st_mode) else self.others)[entry.name] = (
+                        status
+                    )
+
+    def at(self, name: str) -> str:
+        return os.path.join(self.path, name)
+
+    def sub(self, name: str) -> "Folder":
+        if name not in self._subs:
+            self._subs[name] = Folder(self.at(name), self._skip, self._depth + 1)
+        return self._subs[name]
+
+    def peek(self, name: str) -> dict[str, os.stat_result]:
+        """The files of a folder that may be absent, or closed to us."""
+        try:
+            return self.sub(name).files if name in self.dirs else {}
+        except (PermissionError, InputError):
+            return {}
+
+    def release(self, name: str) -> "Folder":
+        """Like `sub`, but not kept: a scan holds one branch at a time."""
+        self.sub(name)
+        return self._subs.pop(name)
+
+    def again(self) -> "Folder":
+        return Folder(self.path, self._skip, self._depth)
+
+    def has_changed(self) -> bool:
+        """Whether a name has come or gone, or a file was written, since it was listed."""
+        now = self.again()
+        return now.dirs != self.dirs or now._versions() != self._versions()
+
+    def _versions(self) -> dict[str, list[int]]:
+        return {name: disk.version(status) for name, status in (self.files | self.others).items()}
+
+    def descend(self) -> Iterator["Folder"]:
+        yield self
+        for name in sorted(self.dirs):
+            yield from self.sub(name).descend()
+
+    def walk(self) -> Iterator[tuple[str, os.stat_result]]:
+        """Every regular file here and below."""
+        for folder in self.descend():
+            for name, status in folder.files.items():
+                yield f"{folder.path}/{name}", status

@@ -1,0 +1,1 @@
+"""The engine: look, decide, do. It knows no producer by name."""

@@ -1,0 +1,181 @@
+"""Is the writer gone? Evidence can show life, never death; the rest is a matter of waiting."""
+
+import os
+import re
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from runstow.store.errors import InputError
+from runstow.store.system import disk, locks, mounts, progress
+from runstow.watcher.layouts.folders import is_own
+from runstow.watcher.recovery import processes
+from runstow.watcher.recovery.own_changes import OwnChanges
+
+_PID = re.compile(r"\.tmp[.-]([0-9]{1,9})$")
+_PROBED_WHILE_FRESH = 64
+
+Listed = dict[str, os.stat_result]
+
+
+class Life(NamedTuple):
+    """What can be told of a unit's writer."""
+
+    state: Literal["alive", "unknown", "quiet"]
+    why: str = ""
+    changed_ns: int = 0  # when the unit last changed, runstow's own repairs aside
+    written_ns: int = 0  # the newest mtime of its files
+    fingerprint: int = 0  # differs after any change to it
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Decides from a unit's files whether their writer is alive, and when they last changed."""
+
+    store: str
+    own_changes: OwnChanges
+    single_host: bool = False
+    # Copies and downloads set mtimes back, but can't set the ctime.
+    counts_ctime: bool = False
+    # In a unit that changed this recently no repair is due, so few of its files are probed.
+    fresh_seconds: float = 0
+    # The hold on this folder does not count: it is that of the job which started this process.
+    inside: str = ""
+
+    def life_of(self, roots: list[str], own_folder: str = "") -> Life:
+        """Look at all in `roots`, and at the times of `own_folder` but not at what is in it."""
+        files, folders = _list(roots, self.store)
+        ours = processes.own_output({_identity(status) for status in files.values()})
+        files = {path: status for path, status in files.items() if _identity(status) not in ours}
+        dated = files | folders
+        if own_folder:
+            dated[own_folder] = os.lstat(own_folder)
+        life = Life(
+            "quiet",
+            changed_ns=self._last_change_ns(dated),
+            written_ns=max((status.st_mtime_ns for status in files.values()), default=0),
+            fingerprint=hash(frozenset((path, s.st_ctime_ns) for path, s in dated.items())),
+        )
+        why = self._holder(roots, folders) or _process_in_a_name(files)
+        if why:
+            return life._replace(state="alive", why=why)
+        if time.time() - life.changed_ns / 1e9 < self.fresh_seconds:
+            newest_first = sorted(files.items(), key=lambda file: -file[1].st_mtime_ns)
+            files = dict(newest_first[:_PROBED_WHILE_FRESH])
+        return self._probe(files, life)
+
+    def _last_change_ns(self, listed: Listed) -> int:
+        def counted(mtime_ns: int, ctime_ns: int) -> int:
+            return max(mtime_ns, ctime_ns) if self.counts_ctime else mtime_ns
+
+        stamps = {path: counted(s.st_mtime_ns, s.st_ctime_ns) for path, s in listed.items()}
+        last_ns = 0
+        for path in sorted(stamps, key=lambda path: -stamps[path]):
+            if stamps[path] <= last_ns:
+                break
+            last_ns = max(last_ns, counted(*self.own_changes.times_of(path, listed[path])))
+        return last_ns
+
+    def _holder(self, roots: list[str], folders: Listed) -> str:
+        around = {folder for root in roots for folder in _ancestors(root)}
+        for folder in sorted(around | folders.keys()):
+            if folder != self.inside and locks.is_held(folder):
+                return f"a job holds {folder}"
+        return ""
+
+    def _probe(self, files: Listed, life: Life) -> Life:
+        """Find out whether any of the files is open for writing."""
+        devices = {status.st_dev: path for path, status in files.items()}
+        remote = {device for device, path in devices.items() if mounts.mount_of(path).is_network}
+        unsure = {}
+        for path, status in files.items():
+            is_open = None if status.st_dev in remote else is_being_written(path)
+            if is_open:
+                return life._replace(state="alive", why=f"{path} is open for writing")
+            if is_open is None:
+                unsure[_identity(status)] = path
+        if not unsure:
+            return life
+        for pid in processes.pids():
+            for identity in processes.written_by(pid) & unsure.keys():
+                return life._replace(state="alive", why=f"{unsure[identity]} is open for writing")
+        if self.single_host:
+            return life
+        where = "another user's, or can't be leased"
+        if remote:
+            where = "on a network filesystem, or on one that is not known to be local"
+        return life._replace(state="unknown", why=f"{next(iter(unsure.values()))} is {where}")
+
+
+def _identity(status: os.stat_result) -> processes.Identity:
+    return status.st_dev, status.st_ino
+
+
+def _process_in_a_name(files: Listed) -> str:
+    for path, status in files.items():
+        match = _PID.search(path)
+        if match and _is_older(int(match[1]), status):
+            return f"process {match[1]} is writing {path}"
+    return ""
+
+
+def is_being_written(path: str) -> bool | None:
+    progress.advance()
+    try:
+        fd, _ = disk.open_regular(path)
+    except (FileNotFoundError, InputError):
+        return False
+    except OSError:
+        return None
+    try:
+        return locks.has_writer(fd)
+    finally:
+        os.close(fd)
+
+
+def is_open_on_this_host(path: str) -> bool:
+    """Whether a lease shows a writer. On a network filesystem one is refused without any."""
+    return bool(is_being_written(path)) and not mounts.mount_of(path).is_network
+
+
+def is_held(path: str) -> bool:
+    return any(map(locks.is_held, [path, *_ancestors(path)]))
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    while (parent := os.path.dirname(path)) != path:
+        yield (path := parent)
+
+
+def _list(roots: list[str], store: str) -> tuple[Listed, Listed]:
+    """The regular files and the folders in `roots`."""
+    files: Listed = {}
+    folders: Listed = {}
+    todo = list(roots)
+    while todo:
+        path = todo.pop()
+        if path == store or is_own(os.path.basename(path)):
+            continue
+        status = disk.lstat(path)
+        if status and stat.S_ISDIR(status.st_mode):
+            progress.advance()
+            folders[path] = status
+            with suppress(PermissionError, NotADirectoryError):
+                todo += [os.path.join(path, name) for name in disk.list_names(path)]
+        elif status and stat.S_ISREG(status.st_mode):
+            files[path] = status
+    return files, folders
+
+
+def _is_older(pid: int, file: os.stat_result) -> bool:
+    """Whether `pid` lives, and did so when the file was written. A newer one reuses the number."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as source:
+            fields = source.read().rpartition(b")")[2].split()
+    except OSError:
+        return False
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
+    return fields[0] not in b"ZX" and time.time() - age <= file.st_mtime + 0.05

@@ -1,0 +1,31 @@
+"""The free space that storing leaves to the jobs: twice the largest save that still exists."""
+
+import os
+
+from runstow.store.core.root import Root
+
+LEAST_BYTES = 10**9
+_MAX_SAVES = 1000
+
+
+def note_save(root: Root, path: str, size_bytes: int) -> None:
+    """Remember the size of the artifact at `path`, if it is large enough to set the margin."""
+    saves = _read(root)
+    if 2 * size_bytes <= LEAST_BYTES and path not in saves:
+        return
+    saves[path] = size_bytes
+    existing = [(known, size) for known, size in saves.items() if os.path.lexists(known)]
+    existing.sort(key=lambda save: -save[1])
+    root.write_cache("saves", dict(existing[:_MAX_SAVES]))
+
+
+def margin_bytes(root: Root, min_free: int | None) -> int:
+    if min_free is not None:
+        return min_free
+    largest_first = _read(root).items()
+    largest = next((size for path, size in largest_first if os.path.lexists(path)), 0)
+    return max(2 * largest, LEAST_BYTES)
+
+
+def _read(root: Root) -> dict[str, int]:
+    return dict(root.read_cache("saves") or {})

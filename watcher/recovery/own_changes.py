@@ -1,0 +1,80 @@
+"""The marks that repairs leave on file times, so that they are not taken for a job's writes.
+
+A repair moves the ctime of each file that it writes, and both times of that file's folder. For
+each such inode, a note in the store's cache has the version that the repair left and the times
+from before. A note that is lost only makes a wait start over.
+"""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from runstow.store.core.root import Root
+from runstow.store.system import disk
+
+
+class Times(NamedTuple):
+    """When a file or a folder was last changed, by each of its two timestamps."""
+
+    mtime_ns: int
+    ctime_ns: int
+
+
+NEVER = Times(0, 0)
+
+
+class OwnChanges:
+    """Tells file times as they would be without runstow's repairs."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+        self._in_progress: dict[str, Times] = {}
+
+    def times_of(self, path: str, status: os.stat_result) -> Times:
+        earlier = self._in_progress.get(path) or self._noted(status)
+        if earlier is None:
+            return Times(status.st_mtime_ns, status.st_ctime_ns)
+        if stat.S_ISDIR(status.st_mode):
+            return earlier
+        # A repair gives its files the crash's mtime, so a later one is always the job's.
+        return Times(status.st_mtime_ns, earlier.ctime_ns)
+
+    def expect(self, path: str, earlier: Times | None = None) -> Times:
+        """Say that a repair is about to change `path`. Returns its times until now."""
+        if earlier is None:
+            status = disk.lstat(path)
+            earlier = self.times_of(path, status) if status else NEVER
+        return self._in_progress.setdefault(path, earlier)
+
+    def expect_with_folders(self, paths: Iterable[str]) -> dict[str, Times]:
+        """Like `expect`, for files and the folders that they are in."""
+        affected = set()
+        for path in paths:
+            affected.add(path)
+            affected.add(os.path.dirname(path))
+        return {path: self.expect(path) for path in sorted(affected)}
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """At the end, write a note for each path that was expected to change."""
+        try:
+            yield
+        finally:
+            for path, earlier in self._in_progress.items():
+                status = disk.lstat(path)
+                if status and self._root.exists():
+                    note = {"path": path, "left": disk.version(status), "earlier": earlier}
+                    self._root.write_cache(_note_name(status), note)
+            self._in_progress = {}
+
+    def _noted(self, status: os.stat_result) -> Times | None:
+        note = self._root.read_cache(_note_name(status))
+        if note and note["left"] == disk.version(status):
+            return Times(*note["earlier"])
+        return None
+
+
+def _note_name(status: os.stat_result) -> str:
+    return f"repaired/{status.st_dev}-{status.st_ino}"
