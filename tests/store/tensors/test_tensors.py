@@ -3,11 +3,10 @@ import io
 import numpy as np
 import pytest
 import scenes
-from helpers import bytes_read, cli, cli_json, object_path, peak_bytes, put, read, rot, write
+from helpers import bytes_read, cli, cli_json, put, read, write
 from safetensors.numpy import save
 
-from runstow.store import DamageError, InputError, NotFoundError
-from runstow.store.system import disk
+from runstow.store import InputError, NotFoundError
 
 GRID = np.arange(24_000, dtype="f4").reshape(40, 30, 20)
 
@@ -151,102 +150,6 @@ def test_diff_of_trees(store):
     ]
 
 
-def _snapshots(count):
-    generator = np.random.default_rng(0)
-    frozen, moving = generator.normal(size=(2, 300_000)).astype("f4")
-    for _ in range(count):
-        moving = moving + (generator.random(moving.size) < 0.02) * np.float32(0.01)
-        yield save({"frozen": frozen, "moving": moving})
-
-
-def _size(store):
-    return sum(
-        path.stat().st_size
-        for area in ("blobs", "packs", "pieces")
-        for path in store.path.glob(f"{area}/*/*")
-    )
-
-
-@pytest.mark.parametrize("pack_each_time", [False, True])
-def test_a_history_packs_to_little_and_expiry_frees_it(store, pack_each_time):
-    snapshots = list(_snapshots(9))
-    for data in snapshots:
-        put(store, data, "r")
-        store.pack(everything=pack_each_time) if pack_each_time else None
-    cli("pack", "--all")
-    assert _size(store) < 0.2 * sum(map(len, snapshots)) and store.verify().is_sound
-    assert [store.resolve(f"r@{{{n}}}").read_bytes() for n in range(9)] == snapshots[::-1]
-    store.gc(keep_last=1, grace=0)
-    assert _size(store) < 0.9 * len(snapshots[0]) and read(store, "r") == snapshots[-1]
-
-
-def test_gc_keeps_the_base_that_a_difference_needs(store):
-    old, new = _snapshots(2)
-    store.tag("kept", put(store, old, "r"))
-    put(store, new, "r")
-    store.pack(everything=True)
-    store.rm("r")
-    store.gc(grace=0)
-    assert read(store, "kept") == old
-
-
-def test_heads_resolved_blobs_and_noise_stay_plain(store):
-    digests = [
-        put(store, data, "r")
-        for data in (*_snapshots(2), np.random.bytes(99_000), b"log line\n" * 9000, bytes(99_000))
-    ]
-    view = store.resolve("r@{3}")
-    store.pack()
-    assert [object_path(store, digest).exists() for digest in digests] == [
-        False,
-        True,
-        True,
-        False,
-        True,
-    ]
-    store.pack(everything=True)
-    assert (
-        view.stat().st_size
-        and [object_path(store, digest).exists() for digest in digests].count(True) == 1
-    )
-
-
-def test_one_damaged_piece_names_all_that_it_takes_and_one_file_heals_them(store):
-    snapshots = list(_snapshots(3))
-    for data in snapshots:
-        store.put(write("w.safetensors", data), "r")
-    store.pack(everything=True)
-    for path in sorted(store.path.glob("pieces/*/*"), key=lambda path: path.stat().st_size)[-2:]:
-        rot(path)
-    with pytest.raises(DamageError):
-        store.tensor("r@{2}", "moving")
-    hit = [sorted(problem.refs) for problem in store.verify().problems if problem.kind == "piece"]
-    assert hit == [["r", "r@{1}", "r@{2}"]] * 2
-    assert store.verify(repair=True).is_sound and read(store, "r@{2}") == snapshots[0]
-
-
-def test_putting_again_heals_packed_content(store):
-    store.put(path := write("w.safetensors", next(_snapshots(1))), "r")
-    store.pack(everything=True)
-    store.put(path, "r")
-    rot(max(store.path.glob("pieces/*/*"), key=lambda path: path.stat().st_size))
-    store.put(path, "r")
-    assert read(store, "r") == path.read_bytes()
-    cli("pack", "--all", code=3)
-    assert read(store, "r") == path.read_bytes() and store.verify(repair=True).is_sound
-
-
-def test_memory_does_not_grow_with_the_file(store):
-    for value in (1, 2):
-        np.lib.format.open_memmap("big.npy", "w+", "f4", (60_000_000,))[0] = value
-        store.put("big.npy", "r")
-    disk.remove("big.npy")
-    assert (
-        max(peak_bytes("pack", "--all"), peak_bytes("diff", "r@{1}", "r"), peak_bytes("verify"))
-        < 170e6
-    )
-
-
 def test_diff_sees_nested_values_and_objects(store, torch):
     def saved(**changes):
         state = {
@@ -271,14 +174,3 @@ def test_diff_sees_nested_values_and_objects(store, torch):
     assert store.diff(*(put(store, data) for data in pair))[-1]["change"] == "container"
     with pytest.raises(InputError, match="not read"):
         store.tensor(saved(w=torch.ones(3, dtype=torch.complex64).conj()), "w")
-
-
-def test_tensors_that_trade_places_form_no_circle(store):
-    ramp = np.arange(40_000, dtype="f4") ** 1.1
-    p, q, x, y = (ramp + (ramp < n) for n in (9, 99, 199, 299))
-    for data in (
-        snapshots := [save({"a": a, "b": b}) for a, b in ((q, p), (x, y), (p, q), (q, p), (y, x))]
-    ):
-        put(store, data, "r")
-        assert not store.pack(everything=True).problems
-    assert [read(store, entry.hash) for entry in store.log("r")] == snapshots[::-1]

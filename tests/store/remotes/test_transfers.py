@@ -1,5 +1,3 @@
-import errno
-import fcntl
 import json
 import os
 import shutil
@@ -32,13 +30,12 @@ from runstow.store import (
     DamageError,
     NotFoundError,
     RemoteError,
-    RunstowError,
     Store,
 )
 from runstow.store.history import records
 from runstow.store.remotes import endpoints
 from runstow.store.remotes.bucket import Bucket
-from runstow.store.system import mounts, progress
+from runstow.store.system import progress
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -288,32 +285,6 @@ def test_credentials_appear_in_no_message(store, bucket):
     put(store, b"x", "r")
     assert "hunter2" not in cli("push", "s3://user:hunter2@bucket/x", code=1).err
     assert servers.SECRET not in cli("pull", f"s3://no-such-bucket/{servers.SECRET}", code=1).err
-
-
-def _no_flock(*_):
-    raise OSError(errno.ENOSYS, "Function not implemented")
-
-
-@pytest.mark.parametrize(
-    ("module", "name", "stand_in"),
-    [
-        (fcntl, "flock", _no_flock),
-        (fcntl, "flock", lambda *_: None),
-        (mounts, "mount_of", lambda _: mounts.Mount("ext4", frozenset({"localflock"}))),
-    ],
-    ids=["missing", "grants everyone", "one host only"],
-)
-def test_without_a_real_flock_writes_are_refused_and_reads_work(
-    store, run, monkeypatch, module, name, stand_in
-):
-    put(store, b"x", "r")
-    scenes.WRECKS["glued_tail"](run)
-    monkeypatch.setattr(module, name, stand_in)
-    for work in (lambda: put(Store(), b"y", "r"), Store().gc, Store().pack):
-        with pytest.raises(RunstowError, match="flock"):
-            work()
-    assert "flock" in recover(run, writer_gone=True)[0].text
-    assert read(Store(), "r") == Store().resolve("r").read_bytes() == b"x"
 
 
 def test_pushing_goes_on_after_a_pushed_line_is_lost(store, url):

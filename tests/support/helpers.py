@@ -19,7 +19,8 @@ from runstow.watcher.recovery.undo import undo as _undo
 from runstow.watcher.settings import Mode
 
 RUNSTOW = [sys.executable, "-m", "runstow.cli"]
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 IS_LONG = bool(os.environ.get("RUNSTOW_LONG"))
 DAY = 86_400
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")

@@ -12,6 +12,7 @@ import pytest
 import scenes
 from helpers import (
     RUNSTOW,
+    SUPPORT,
     age,
     agent,
     background,
@@ -47,7 +48,7 @@ def test_it_recovers_a_killed_extractor_unattended(run, store):
     job = "import sys, scenes, pathlib; d = scenes.layer(pathlib.Path(sys.argv[1]), journal=17);"
     job += "f = open(d / '_metadata.jsonl', 'a'); print(flush=True); input()"
     command = [sys.executable, "-c", job, run / "census"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parent}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": SUPPORT}
     with background(*command, **pipes) as writer:
         writer.stdout.readline()
         with agent(f"runs={run}", "--stall-after", "0.2s", "--abandon-after", "0.4s") as process:

@@ -2,16 +2,15 @@ import re
 import shlex
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
-from helpers import cli, put
+from helpers import TESTS, cli, put
 
 from runstow.watcher.agent import config, metrics, status
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
-SHIPPED = Path(__file__).parent.parent / "systemd"
+SHIPPED = TESTS.parent / "systemd"
 
 
 def test_a_user_unit_runs_the_installed_command(tmp_path, monkeypatch, store):

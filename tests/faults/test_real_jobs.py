@@ -6,7 +6,7 @@ from pathlib import Path
 
 import faults
 import pytest
-from helpers import IS_LONG, TESTS
+from helpers import IS_LONG, SUPPORT
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("torch", "transformers", "accelerate"))),
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(
 
 
 def _killing(job, kills):
-    subprocess.run([sys.executable, TESTS / "real_jobs.py", job, str(kills)], check=True)
+    subprocess.run([sys.executable, SUPPORT / "real_jobs.py", job, str(kills)], check=True)
     faults.tally(job, result := json.loads(Path("result.json").read_text()))
     return result
 

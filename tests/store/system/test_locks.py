@@ -1,0 +1,61 @@
+import errno
+import fcntl
+import os
+
+import pytest
+import scenes
+import servers
+from helpers import (
+    put,
+    read,
+    recover,
+)
+
+from runstow.store import (
+    RunstowError,
+    Store,
+)
+from runstow.store.system import mounts
+
+pytestmark = pytest.mark.xdist_group("s3")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    started = servers.Server(tmp_path_factory.mktemp("s3"))
+    started.start()
+    yield started
+    started.stop(patience=0)
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    for name, value in servers.environment(server.port).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://bucket/{os.urandom(4).hex()}"
+
+
+def _no_flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "stand_in"),
+    [
+        (fcntl, "flock", _no_flock),
+        (fcntl, "flock", lambda *_: None),
+        (mounts, "mount_of", lambda _: mounts.Mount("ext4", frozenset({"localflock"}))),
+    ],
+    ids=["missing", "grants everyone", "one host only"],
+)
+def test_without_a_real_flock_writes_are_refused_and_reads_work(
+    store, run, monkeypatch, module, name, stand_in
+):
+    put(store, b"x", "r")
+    scenes.WRECKS["glued_tail"](run)
+    monkeypatch.setattr(module, name, stand_in)
+    for work in (lambda: put(Store(), b"y", "r"), Store().gc, Store().pack):
+        with pytest.raises(RunstowError, match="flock"):
+            work()
+    assert "flock" in recover(run, writer_gone=True)[0].text
+    assert read(Store(), "r") == Store().resolve("r").read_bytes() == b"x"
