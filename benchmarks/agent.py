@@ -14,6 +14,7 @@ import numpy as np
 import timing
 
 from runstow.store import Store
+from runstow.store.repository import Repository
 from runstow.watcher.recovery import reports
 
 # Saves 200 MB checkpoints and appends to its log, as fast as it can.
@@ -48,7 +49,7 @@ def _agent(folder: Path) -> Iterator[subprocess.Popen]:
 
 
 def _agents(store: Store) -> list[dict]:
-    return [report for _, report in reports.each(store._root, "agents")]
+    return [report for _, report in reports.each(Repository.of(store), "agents")]
 
 
 def _processor_seconds(pid: int) -> float:

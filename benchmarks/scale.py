@@ -9,7 +9,8 @@ import data
 import timing
 
 from runstow.store import Store
-from runstow.store.history import records, refs
+from runstow.store.core import checksums
+from runstow.store.history import refs
 
 
 def _forge(store: Store, logs: dict[str, int]) -> None:
@@ -28,7 +29,7 @@ def _forge(store: Store, logs: dict[str, int]) -> None:
                     "n": n,
                     "time": refs.stamp(start + timedelta(seconds=n)),
                 }
-                file.write(records.encode(model | own))
+                file.write(checksums.encode(model | own))
 
 
 def histories(work: Path) -> None:

@@ -11,7 +11,7 @@ import click
 
 from runstow.cli import options, output
 from runstow.cli.options import command, json_option, ref_argument
-from runstow.store import Entry, NotFoundError
+from runstow.store import Entry, NotFoundError, api
 from runstow.store.system.text import show_size
 
 _ROWS_AT_ONCE = 2000
@@ -66,7 +66,7 @@ def log(name: str, limit: int | None, as_json: bool) -> None:
     """Show a ref's history, newest first."""
     with _attention_if_warned():
         store = options.store()
-        entries = itertools.islice(store._history(name), limit)
+        entries = itertools.islice(api.history(store, name), limit)
         if as_json:
             output.json_lines(entry.to_json() for entry in entries)
         numbered = enumerate(entries)

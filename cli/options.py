@@ -7,9 +7,9 @@ from typing import Any
 import click
 
 from runstow.store import Store
-from runstow.store.core.root import Root
 from runstow.store.errors import InputError, RunstowError
 from runstow.store.history import meta, refs
+from runstow.store.repository import Repository
 from runstow.store.system.text import parse_duration, parse_size
 
 
@@ -41,8 +41,8 @@ def store() -> Store:
     return Store(store_path())
 
 
-def root() -> Root:
-    return Root(store_path())
+def root() -> Repository:
+    return Repository(store_path())
 
 
 def command(*examples: str, **settings: Any) -> Callable[[Callable[..., Any]], click.Command]:
@@ -79,7 +79,7 @@ meta_option = click.option(
 def complete_ref(context: click.Context, _: click.Parameter, start: str) -> list[str]:
     """Ref names, a folder at a time."""
     try:
-        names = [ref.name for ref in refs.each(Root(context.meta.get("store")).open(), start)]
+        names = [ref.name for ref in refs.each(Repository(context.meta.get("store")).open(), start)]
     except (RunstowError, OSError):
         return []
     names = [name for name in names if name.isprintable()]

@@ -124,15 +124,16 @@ def progress_bar(doing: str) -> Iterator[None]:
     ) as bar:
         task = bar.add_task("", total=None)
 
-        def listen(size_bytes: int) -> None:
+        def expect(size_bytes: int) -> None:
             nonlocal total
-            if size_bytes < 0:
-                total -= size_bytes
-                bar.update(task, total=total)
-            elif size_bytes:
+            total += size_bytes
+            bar.update(task, total=total)
+
+        def advance(size_bytes: int) -> None:
+            if size_bytes:
                 bar.advance(task, size_bytes)
 
-        with progress.listening(listen):
+        with progress.listening(advance, expect):
             yield
 
 

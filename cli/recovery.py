@@ -11,7 +11,7 @@ import click
 from runstow.cli import options, output
 from runstow.cli.options import DURATION, SIZE, command, json_option
 from runstow.store.errors import describe
-from runstow.store.system import progress
+from runstow.store.system import threads
 from runstow.store.system.text import count
 from runstow.watcher import watches
 from runstow.watcher.layouts.findings import Outcome
@@ -105,7 +105,7 @@ def recover(
         dry_run,
         retry,
         ingest=not no_ingest,
-        workers=progress.cores(),
+        workers=threads.cores(),
         min_free=min_free,
     )
     outcomes = Pass(options.root(), _watch(folder, name, **settings), mode).run(
@@ -151,7 +151,7 @@ def finalize(
         ingest=False,
         finalize=True,
         allow_pickle=allow_pickle,
-        workers=workers or min(8, 2 * progress.cores()),
+        workers=workers or min(8, 2 * threads.cores()),
     )
     outcomes = Pass(options.root(), _watch(folder, keep_dtype=keep_dtype), mode).run(
         os.path.realpath(folder)

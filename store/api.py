@@ -14,16 +14,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from runstow.store import specs
-from runstow.store.core import names, objects, views
+from runstow.store.core import locking, names, objects, opening, reserve, views
+from runstow.store.core.batch import Batch
+from runstow.store.core.checksums import Record
 from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.history import refs
 from runstow.store.history.entry import Entry, Move
-from runstow.store.history.records import Record
 from runstow.store.history.refs import Ref
 from runstow.store.remotes import origin
 from runstow.store.system import disk, progress
+from runstow.store.system.paths import is_within
 
 if TYPE_CHECKING:
     from runstow.store.history.search import Holder
@@ -61,7 +63,7 @@ class Store:
 
     def init(self, *, shared: bool = False) -> None:
         """Create the store now: private, or with `shared`, open to the directory's group."""
-        if self._root.create(shared).shared != shared and shared:
+        if opening.create(self._root, shared).shared != shared and shared:
             raise InputError(f"the store at {self.path} exists and is private; name a new one")
 
     def put(
@@ -79,60 +81,49 @@ class Store:
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
         A stream that is empty, or not at its start, gives a warning.
         """
-        from runstow.store.core import ingest
-        from runstow.store.core.batch import Batch
+        from runstow.store.history import publishing
 
-        root, fields = self._root, refs.note(message, meta) | self._lineage(made_from)
-        target = None if ref is None else Ref.typed(root, ref)
-        if name is not None and (problem := names.part_problem(name)):
-            raise InputError(f"{name!r} is no file name: {problem}")
-
-        def record(node: Node) -> str:
-            moved, named = (
-                target or Ref.pin(root, node.hash),
-                node._replace(name=own_name or node.name),
-            )
-            if not moved.move("put", named, fields):
-                _warn_if_note_is_lost(moved, fields | {"name": name})
-            return node.hash
-
-        own_name = name
-        if not isinstance(source, str | os.PathLike):
+        fields = refs.note(message, meta) | lineage(self, made_from)
+        target = None if ref is None else Ref.typed(self._root, ref)
+        problem = None if name is None else names.part_problem(name)
+        if problem:
+            raise InputError(f"{name!r} is not a file name: {problem}")
+        entry = publishing.NewEntry(target, fields, name=name or "")
+        if isinstance(source, str | os.PathLike):
+            fields["source"] = self._storable_path(source)
+            entry.name = name or os.path.basename(os.path.abspath(source))
+            published = publishing.publish(self._root, fields["source"], entry)
+        else:
             if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
                 raise InputError("put takes a path, or a binary stream such as io.BytesIO")
-            start = _position(source)
-            with Batch(root.create()) as batch:
-                node = batch.add_stream(_blocks(source))
-                # Before the ref moves, so that a filter which makes this an error prevents that.
-                _warn_if_incomplete(start, node.size, target)
-                with batch.committed():
-                    return record(
-                        node._replace(name=os.path.basename(target.name if target else ""))
-                    )
-        if stat.S_ISFIFO(os.stat(source).st_mode):  # and a typo must not create a store
+            entry.name = name or os.path.basename(target.name if target else "")
+            read = functools.partial(_read_stream, source, target)
+            published = publishing.publish_built(self._root, read, entry)
+        if not published.is_new:
+            _warn_if_note_is_lost(published.ref, fields | {"name": name})
+        return published.node.hash
+
+    def _storable_path(self, source: PathLike) -> str:
+        """Checked before the store is made, so that a typo creates none."""
+        if stat.S_ISFIFO(os.stat(source).st_mode):
             raise InputError(
                 f"{source} is not a regular file; to store a stream, use `runstow put -`"
             )
-        fields["source"] = path = os.path.realpath(source)
-        if path == root.path or (names.is_within(path, root.path) and not self._is_view(path)):
+        path = os.path.realpath(source)
+        if is_within(path, self._root.path) and not self._is_view(path):
             raise InputError(f"{os.fspath(source)} is inside the store")
-        own_name = name or os.path.basename(os.path.abspath(source))
-        return ingest.take(root.create(), path, record)
-
-    def _lineage(self, made_from: Iterable[str]) -> Record:
-        inputs = [made_from] if isinstance(made_from, str) else list(made_from)
-        return {"from": [{"spec": s, "hash": self.hash(s)} for s in inputs]} if inputs else {}
+        return path
 
     def _is_view(self, path: str) -> bool:
-        return names.is_within(os.path.dirname(path), self._root.at("views"))
+        return is_within(os.path.dirname(path), self._root.at("views"))
 
     def _origin(self) -> origin.Origin | None:
         url = self._remote or origin.configured(self._root)
-        return origin.Origin(self._root.create(), url) if url else None
+        return origin.Origin(opening.create(self._root), url) if url else None
 
     def _find(self, spec: str) -> specs.Found:
         elsewhere = self._origin()
-        return specs.find(self._root.open(), spec, elsewhere)
+        return specs.find(opening.open_store(self._root), spec, elsewhere)
 
     def _fetching(self, work: Callable[[], _T], *nodes: Node) -> _T:
         """Run `work`; if it finds content missing, fetch that from the remote and run it again."""
@@ -210,7 +201,9 @@ class Store:
         With `unnamed`, also what was put without a ref, whose `ref` is "/" and its hash.
         """
         heads: list[Entry] = []
-        for ref in refs.each(self._root.open(), prefix.removeprefix("ref:"), pins=unnamed):
+        for ref in refs.each(
+            opening.open_store(self._root), prefix.removeprefix("ref:"), pins=unnamed
+        ):
             try:
                 heads += {tip.hash: tip for tip in ref.tips() if tip.hash}.values()
             except DamageError as error:
@@ -219,18 +212,11 @@ class Store:
 
     def log(self, name: str, limit: int | None = None) -> list[Entry]:
         """A ref's entries, newest first. A damaged line gives a warning."""
-        return list(itertools.islice(self._history(name), limit))
-
-    def _history(self, name: str) -> Iterator[Move]:
-        for item in self._ref(name).standing():
-            if isinstance(item, Move):
-                yield item
-            else:
-                warnings.warn(f"{item}; run `runstow verify`", DamageWarning, stacklevel=3)
+        return list(itertools.islice(history(self, name), limit))
 
     def _ref(self, name: str) -> Ref:
         elsewhere = self._origin()
-        ref = Ref.typed(self._root.open(), name)
+        ref = Ref.typed(opening.open_store(self._root), name)
         if elsewhere and not ref.exists():
             elsewhere.fetch_ref(ref.name)
         if not ref.exists():
@@ -250,7 +236,7 @@ class Store:
 
         With `expect`, only if the ref holds that hash now; "" expects no such ref.
         """
-        ref, fields = Ref.typed(self._root.open(), name), refs.note(message, meta)
+        ref, fields = Ref.typed(opening.open_store(self._root), name), refs.note(message, meta)
         if expect:
             expect = expect.removeprefix("blake3:").lower()
             if not re.fullmatch("[0-9a-f]{8,64}", expect):
@@ -260,7 +246,7 @@ class Store:
             fields["meta"] = entry.record["meta"] | fields["meta"]
             fields |= {"from": entry.record["from"]} if "from" in entry.record else {}
         self._fetching(lambda: objects.require_whole(self._root, node), node)
-        with self._root.keeping():
+        with locking.keeping(self._root):
             objects.require_whole(self._root, node)
             objects.sync_names(self._root, node)
             fields = {key: value for key, value in fields.items() if value}
@@ -270,11 +256,11 @@ class Store:
     def rm(self, name: str) -> None:
         """Retire a ref, or let go of a hash that was put without one. `gc` frees the space."""
         ref = self._removable(name)
-        with self._root.keeping():
-            self._root.even_if_full(lambda: ref.move("rm", None, {}))
+        with locking.keeping(self._root):
+            reserve.even_if_full(self._root, lambda: ref.move("rm", None, {}))
 
     def _removable(self, name: str) -> Ref:
-        root, prefix = self._root.open(), name.removeprefix("blake3:").lower()
+        root, prefix = opening.open_store(self._root), name.removeprefix("blake3:").lower()
         choices = [] if name.startswith("blake3:") else [Ref.typed(root, name)]
         if is_hash := re.fullmatch("[0-9a-f]{8,64}", prefix):
             choices += refs.pins(root, prefix)
@@ -291,7 +277,7 @@ class Store:
         """The entries that hold these bytes, or held them, also inside trees."""
         from runstow.store.history import search
 
-        root, text = self._root.open(), os.fspath(spec_or_path)
+        root, text = opening.open_store(self._root), os.fspath(spec_or_path)
         if (
             os.path.exists(text)
             or not isinstance(spec_or_path, str)
@@ -309,7 +295,7 @@ class Store:
         """Hash all that is stored. With `repair`, quarantine damage and heal what can be."""
         from runstow.store.maintenance import heal, verify
 
-        root = self._root.open()
+        root = opening.open_store(self._root)
         return heal.repair(root, self._origin()) if repair else verify.verify(root)[0]
 
     def gc(
@@ -327,19 +313,21 @@ class Store:
         if min(grace, keep_within or 0) < 0 or (keep_last is not None and keep_last < 1):
             raise InputError("keep_last must be 1 or more, and no time may be negative")
         rule = retention.by_hand(keep_last, keep_within, grace)
-        return gc.collect(self._root.open(), rule, prefix.removeprefix("ref:"), grace, dry_run)
+        return gc.collect(
+            opening.open_store(self._root), rule, prefix.removeprefix("ref:"), grace, dry_run
+        )
 
     def pack(self, prefix: str = "", *, everything: bool = False) -> "Packed":
         """Shrink stored files. Heads and recently resolved ones stay plain, unless `everything`."""
         from runstow.store.packs.packer import Packer
 
-        return Packer(self._root.open(), everything).run(prefix)
+        return Packer(opening.open_store(self._root), everything).run(prefix)
 
     def push(self, url: str | None = None, prefix: str = "") -> "Transferred":
         """Send what the remote lacks of the refs whose names start with `prefix`."""
         from runstow.store.remotes import places, transfer
 
-        root, url = self._root.open(), self._url(url)
+        root, url = opening.open_store(self._root), self._url(url)
         if prefix or not places.is_same(url, origin.configured(root)):
             return transfer.push(root, url, prefix).sent
         return transfer.push_and_report(root, url).sent
@@ -352,7 +340,7 @@ class Store:
 
         root, url = self._root, self._url(url)
         remote = endpoints.open_source(root, url)
-        result = transfer.pull(root.create(), remote, prefix, refs_only)
+        result = transfer.pull(opening.create(root), remote, prefix, refs_only)
         if refs_only and not origin.configured(root):
             origin.record(root, origin.Setting(url))
         if isinstance(remote, endpoints.StoreEndpoint) and places.is_same(
@@ -365,6 +353,36 @@ class Store:
         if found := url or self._remote or origin.configured(self._root):
             return os.fspath(found)
         raise InputError("no remote: give its URL, or record one with `runstow remote URL`")
+
+
+def root_of(store: Store) -> Root:
+    """For `repository`, through which the rest of runstow uses a `Store` that it is given."""
+    return store._root
+
+
+def lineage(store: Store, made_from: Iterable[str]) -> Record:
+    """The field of an entry that says what it was made from."""
+    inputs = [made_from] if isinstance(made_from, str) else list(made_from)
+    if not inputs:
+        return {}
+    return {"from": [{"spec": spec, "hash": store.hash(spec)} for spec in inputs]}
+
+
+def history(store: Store, name: str) -> Iterator[Move]:
+    """Like `Store.log`, but one entry at a time, and with all that each records."""
+    for item in store._ref(name).standing():
+        if isinstance(item, Move):
+            yield item
+        else:
+            warnings.warn(f"{item}; run `runstow verify`", DamageWarning, stacklevel=3)
+
+
+def _read_stream(source: BinaryIO, target: Ref | None, batch: Batch) -> Node:
+    start = _position(source)
+    node = batch.add_stream(_blocks(source))
+    # Before the ref moves, so that a filter which makes this an error prevents that.
+    _warn_if_incomplete(start, node.size, target)
+    return node
 
 
 class DamageWarning(UserWarning):
@@ -419,7 +437,7 @@ def _warn_if_incomplete(start: int, size_bytes: int, ref: Ref | None) -> None:
         text = f"the stream was empty, so {result} an empty file"
     else:
         return
-    warnings.warn(text, stacklevel=3)
+    warnings.warn(text, stacklevel=5)
 
 
 def _is_live(ref: Ref, newest: object) -> bool:

@@ -15,7 +15,6 @@ from runstow.store.history import meta, refs
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
-from runstow.store.system import disk
 from runstow.store.system.text import CalendarError, parse_duration, shell_word
 
 MAX_SPEC_CHARS = 8192
@@ -150,12 +149,12 @@ def _find_hash(root: Root, prefix: str, elsewhere: Elsewhere | None) -> Found:
 
 def _name_of(root: Root, digest: str) -> str:
     name = file_names.name_of(root, digest)
-    if not name and not disk.lstat(root.at("cache/names-complete")):
+    if not name and not file_names.is_complete(root):
         if os.access(root.path, os.W_OK):
             for ref in refs.each(root, pins=True):
                 for node in filter(None, (move.node for move in ref.moves())):
                     file_names.note_name(root, node)
-            root.write_cache("names-complete", True)
+            file_names.mark_complete(root)
         name = file_names.name_of(root, digest)
     return name
 

@@ -6,9 +6,10 @@ import os
 from typing import Any
 
 from runstow.store.core import names
-from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, InputError, NotFoundError
+from runstow.store.repository import Repository
 from runstow.store.system import disk
+from runstow.store.system.paths import is_within
 from runstow.store.system.text import shell_word
 from runstow.watcher.settings import Watch
 
@@ -37,7 +38,7 @@ def require_folder(path: str) -> None:
         )
 
 
-def _read(root: Root) -> list[tuple[Watch, str]]:
+def _read(root: Repository) -> list[tuple[Watch, str]]:
     try:
         with open(root.at(_FILE), "rb") as file:
             return [(_watch(row), row.get("owner", "")) for row in json.load(file)]
@@ -55,7 +56,7 @@ def _watch(row: dict[str, Any]) -> Watch:
     return Watch(**{key: value for key, value in (row | globs).items() if key in known})
 
 
-def _write(root: Root, rows: list[tuple[Watch, str]]) -> None:
+def _write(root: Repository, rows: list[tuple[Watch, str]]) -> None:
     text = json.dumps(
         [dataclasses.asdict(watch) | {"owner": owner} for watch, owner in rows], indent=1
     )
@@ -63,24 +64,24 @@ def _write(root: Root, rows: list[tuple[Watch, str]]) -> None:
         sink.write(text.encode() + b"\n")
 
 
-def recorded(root: Root) -> list[Watch]:
+def recorded(root: Repository) -> list[Watch]:
     return [watch for watch, _ in _read(root)]
 
 
 def require_apart(one: Watch, other: Watch, advice: str = "") -> None:
-    if names.is_within(one.name, other.name) or names.is_within(other.name, one.name):
+    if is_within(one.name, other.name) or is_within(other.name, one.name):
         raise InputError(
             f"{one.path} and {other.path} would share the name {min(one.name, other.name)!r};"
             f" give one another name{advice}"
         )
-    if names.is_within(one.path, other.path) or names.is_within(other.path, one.path):
+    if is_within(one.path, other.path) or is_within(other.path, one.path):
         raise InputError(f"the watches {one.path} and {other.path} overlap; keep one{advice}")
 
 
-def record(root: Root, watches: list[Watch], owner: str = "") -> None:
+def record(root: Repository, watches: list[Watch], owner: str = "") -> None:
     """`owner` is a configuration file, which may rename or drop what it recorded before."""
     for index, watch in enumerate(watches):
-        if names.is_within(watch.path, root.path):
+        if is_within(watch.path, root.path):
             raise InputError(f"{watch.path} is inside the store")
         for other in watches[:index]:
             require_apart(watch, other)
@@ -96,7 +97,7 @@ def record(root: Root, watches: list[Watch], owner: str = "") -> None:
             root.even_if_full(lambda: _write(root, new))
 
 
-def forget(root: Root, name: str) -> Watch:
+def forget(root: Repository, name: str) -> Watch:
     with root.open().lock("watches"):
         old = _read(root)
         found = [w for w, _ in old if name == w.name] or [
@@ -108,12 +109,12 @@ def forget(root: Root, name: str) -> Watch:
     return found[0]
 
 
-def around(root: Root, folder: str, name: str | None = None) -> Watch:
+def around(root: Repository, folder: str, name: str | None = None) -> Watch:
     """The watch that `folder` is in; else a passing one, named `name` or after the folder."""
     require_folder(folder)
     own = parse(
         folder, os.path.basename(os.path.abspath(folder)) or "root" if name is None else name
     )
-    if names.is_within(own.path, root.path):
+    if is_within(own.path, root.path):
         raise InputError(f"{folder} is inside the store")
-    return next((watch for watch in recorded(root) if names.is_within(own.path, watch.path)), own)
+    return next((watch for watch in recorded(root) if is_within(own.path, watch.path)), own)

@@ -9,7 +9,7 @@ from typing import Self
 
 from blake3 import blake3
 
-from runstow.store.core import objects, trees
+from runstow.store.core import locking, objects, reserve, scratch, trees
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import ConflictError
@@ -45,7 +45,7 @@ class Batch(ExitStack):
 
     def _open_scratch(self) -> tuple[str, int]:
         with self._opening:
-            self._scratch = self._scratch or self.enter_context(self.root.scratch())
+            self._scratch = self._scratch or self.enter_context(scratch.new_folder(self.root))
         return self._scratch
 
     def count_on(self, area: str, digest: str) -> None:
@@ -145,7 +145,7 @@ class Batch(ExitStack):
         """Make all of it durable, and keep gc away while the caller names it in a log."""
         root = self.root
         self.sync(temp for staged in self._staged.values() for temp in staged.values())
-        with root.keeping():
+        with locking.keeping(root):
             folders = set()
             for area, digests in self._present.items():
                 for digest in digests:
@@ -187,8 +187,8 @@ def adopt(root: Root, path: str, digest: str) -> None:
     """Move the file at `path`, whose hash is known, into the store. It needs no space."""
     target = root.object_path("blobs", digest)
     disk.sync_path(path)
-    root.even_if_full(lambda: root.make_dirs(os.path.dirname(target)))
-    root.even_if_full(lambda: disk.rename(path, target))
+    reserve.even_if_full(root, lambda: root.make_dirs(os.path.dirname(target)))
+    reserve.even_if_full(root, lambda: disk.rename(path, target))
     root.sync_upwards(os.path.dirname(target))
     with suppress(OSError):  # an unsealed blob is hashed and sealed by its next reader
         os.chown(target, os.geteuid(), os.stat(root.path).st_gid if root.shared else -1)

@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 
 from runstow.store.core import objects
-from runstow.store.core.names import is_within
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import InputError
 from runstow.store.system import disk
+from runstow.store.system.paths import is_within
 
 
 def export(root: Root, node: Node, destination: str, overwrite: bool) -> str:

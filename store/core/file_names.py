@@ -3,10 +3,13 @@
 import os
 from contextlib import suppress
 
+from runstow.store.core.caches import Cache
 from runstow.store.core.names import part_problem
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.system import disk
+
+COMPLETE = "names-complete"
 
 
 def note_name(root: Root, node: Node) -> None:
@@ -26,3 +29,12 @@ def name_of(root: Root, digest: str) -> str:
     except OSError:
         return ""
     return "" if part_problem(name) else name
+
+
+def is_complete(root: Root) -> bool:
+    """Whether every name in the logs has been noted. After the cache was deleted, it has not."""
+    return Cache[bool](root, COMPLETE).has()
+
+
+def mark_complete(root: Root) -> None:
+    Cache[bool](root, COMPLETE).write(True)

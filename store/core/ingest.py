@@ -7,14 +7,17 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from runstow.store.core import file_names, objects, trees
+from runstow.store.core import file_names, locking, objects, trees
 from runstow.store.core.batch import Batch, CollectedError
-from runstow.store.core.root import Root, path_key
+from runstow.store.core.caches import Cache
+from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import ConflictError, FormatError, InputError
-from runstow.store.system import disk, locks, progress
+from runstow.store.system import disk, locks, progress, threads
+from runstow.store.system.paths import path_key
 from runstow.store.system.source import digest_of, open_file
 from runstow.store.system.text import count
+from runstow.store.system.versions import FileVersion
 
 _TICK_NS = 12_000_000  # file times follow the kernel's tick, which is 10 ms at the most
 _OWN_THREAD_BYTES = 16 << 20
@@ -45,9 +48,11 @@ def noted(root: Root, path: str, status: os.stat_result) -> str | None:
     """The hash of `path` when it was stored with this inode, size and mtime, if it ever was."""
     for key in (path, os.path.dirname(path)):
         note = (
-            (root.read_cache(_notes_name(key)) or {}).get("files", {}).get(os.path.basename(path))
+            (Cache[Any](root, _notes_name(key)).read() or {})
+            .get("files", {})
+            .get(os.path.basename(path))
         )
-        if note and note[:3] == disk.version(status)[:3]:
+        if note and FileVersion(*note[:4]).equals_but_for_ctime(FileVersion.of(status)):
             return str(note[4])
     return None
 
@@ -72,7 +77,7 @@ class Intake:
         return node
 
     def _read_notes(self, key: str) -> dict[str, list[Any]]:
-        notes: dict[str, list[Any]] = (self._root.read_cache(_notes_name(key)) or {}).get(
+        notes: dict[str, list[Any]] = (Cache[Any](self._root, _notes_name(key)).read() or {}).get(
             "files", {}
         )
         return notes
@@ -102,8 +107,8 @@ class Intake:
                 large.append((child, name, member))
             else:
                 nodes.append(self._file(child, name, member, notes))
-        workers = min(len(large), 2 * progress.cores(), 4)
-        nodes += progress.in_parallel(lambda file: self._file(*file, notes), large, workers)
+        workers = min(len(large), 2 * threads.cores(), 4)
+        nodes += threads.in_parallel(lambda file: self._file(*file, notes), large, workers)
         if notes != old:
             self._notes.append((path, notes))
         return self._batch.add_tree(os.path.basename(path), nodes)
@@ -117,8 +122,8 @@ class Intake:
         progress.advance()
         kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
         size = status.st_size if length is None else length
-        version, note = disk.version(status), notes.get(name)
-        if note and note[:4] == version and size == status.st_size:
+        version, note = FileVersion.of(status), notes.get(name)
+        if note and tuple(note[:4]) == version and size == status.st_size:
             mark = objects.fingerprint(self._root, note[4])
             if (
                 mark is not None
@@ -143,7 +148,7 @@ class Intake:
 
     def _read(self, path: str, member: Member, size: int) -> tuple[str, bool]:
         """The file's hash, and whether any later change is sure to show in its version."""
-        version = disk.version(member.status)
+        version = FileVersion.of(member.status)
         # A write in the same tick as the last one would not move the times: let the tick pass.
         if 0 <= (age := time.time_ns() - member.status.st_ctime_ns) < _TICK_NS:
             time.sleep((_TICK_NS - age) / 1e9)
@@ -153,11 +158,13 @@ class Intake:
                 if source.status.st_ino != member.status.st_ino:
                     raise ChangedError(path)
                 digest = self._batch.add_source(source, size).hash
-                return digest, size == source.size and disk.version(os.fstat(source.fd)) == version
+                return digest, size == source.size and FileVersion.of(
+                    os.fstat(source.fd)
+                ) == version
             # Writes through a map may not move the times at all: then read it twice.
             unsure = is_coarse or bool(locks.has_writer(source.fd))
             digest = self._batch.add_source(source, size).hash
-            if disk.version(os.fstat(source.fd)) != version or (
+            if FileVersion.of(os.fstat(source.fd)) != version or (
                 unsure and digest_of(source) != digest
             ):
                 raise ChangedError(path)
@@ -171,7 +178,7 @@ class Intake:
             for note in notes.values():
                 if note[5] is None:
                     note[5] = objects.fingerprint(self._root, note[4]) or 0
-            self._root.write_cache(_notes_name(key), {"path": key, "files": notes})
+            Cache[Any](self._root, _notes_name(key)).write({"path": key, "files": notes})
         for node in self._named:
             file_names.note_name(self._root, node)
 
@@ -200,5 +207,5 @@ def take(
     try:
         return attempt()
     except CollectedError:
-        with root.keeping():
+        with locking.keeping(root):
             return attempt()

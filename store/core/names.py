@@ -50,8 +50,3 @@ def unescape(escaped: str) -> str | None:
         return None
     data = re.sub(rb"%([0-9A-F]{2})", lambda m: bytes([int(m[1], 16)]), os.fsencode(escaped))
     return os.fsdecode(data)
-
-
-def is_within(name: str, prefix: str) -> bool:
-    """Whether a ref or a path is `prefix`, or below it. `runs/a` does not cover `runs/ab`."""
-    return not prefix or f"{name}/".startswith(prefix.rstrip("/") + "/")

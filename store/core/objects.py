@@ -4,10 +4,12 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from typing import Any
 
 from blake3 import blake3
 
 from runstow.store.core import trees
+from runstow.store.core.caches import Cache
 from runstow.store.core.names import is_hash
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import Root
@@ -40,7 +42,7 @@ def damaged(root: Root, digest: str, why: str = "its bytes have another hash") -
         try:
             os.utime(root.object_path(area, digest))
         except PermissionError:  # another user's
-            root.write_cache(f"suspects/{digest}", True)
+            Cache[Any](root, f"suspects/{digest}").write(True)
         except OSError:
             continue
     return DamageError(f"{digest[:12]} is damaged: {why}; run `runstow verify --repair`")

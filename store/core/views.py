@@ -5,7 +5,7 @@ import os
 import time
 from contextlib import suppress
 
-from runstow.store.core import objects
+from runstow.store.core import locking, objects, reserve
 from runstow.store.core.batch import Batch
 from runstow.store.core.names import is_hash
 from runstow.store.core.root import Root
@@ -27,14 +27,14 @@ def view(root: Root, node: Node, verify: bool = False) -> str:
     if not os.access(root.path, os.W_OK):
         return _without_writing(root, path, node, verify)
     try:
-        with root.keeping():
-            root.even_if_full(lambda: root.make_dirs(folder))
+        with locking.keeping(root):
+            reserve.even_if_full(root, lambda: root.make_dirs(folder))
             os.utime(folder)
     except locks.UnsafeError:
         return _without_writing(root, path, node, verify)
     # From here on the lease keeps gc away.
     if not _is_sound(root, path, node, verify):
-        root.even_if_full(lambda: _build(root, path, node, verify))
+        reserve.even_if_full(root, lambda: _build(root, path, node, verify))
     return path
 
 
@@ -89,7 +89,7 @@ def _build(root: Root, path: str, node: Node, verify: bool) -> None:
                 copies.append(target)
         # A sealed copy is trusted, so its bytes must not be lost to a power cut.
         batch.sync(copies)
-        with root.keeping(), root.lock("views"):
+        with locking.keeping(root), locking.lock(root, "views"):
             if _is_sound(root, path, node, verify):
                 return
             root.make_dirs(os.path.dirname(path))

@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Any
 
+from runstow.store.core.checksums import Record
 from runstow.store.core.trees import Node
 from runstow.store.history import meta
-from runstow.store.history.records import Record
 
 
 class Entry:

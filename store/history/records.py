@@ -1,20 +1,16 @@
 """Files of checksummed JSON lines: ref logs and the repair journal."""
 
-import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from blake3 import blake3
 
+from runstow.store.core import checksums
+from runstow.store.core.checksums import MAX_LINE_BYTES, Record
 from runstow.store.core.root import Root
-from runstow.store.errors import InputError
 from runstow.store.system import disk, locks, progress
-
-Record = dict[str, Any]
-MAX_LINE_BYTES = 64 << 20
-_SUM_BYTES = len(',"sum":""}') + 32
 
 
 class BadLine(NamedTuple):
@@ -26,30 +22,6 @@ class BadLine(NamedTuple):
         if self.offset < 0:
             return f"{self.path} lacks its entry {-self.offset:,}"
         return f"{self.path} has a damaged line at byte {self.offset:,}"
-
-
-def _sum(data: bytes) -> bytes:
-    return b',"sum":"%s"}' % blake3(data).hexdigest(16).encode()
-
-
-def encode(record: Record) -> bytes:
-    body = json.dumps({"v": 1, **record}, separators=(",", ":"), allow_nan=False).encode()[:-1]
-    if len(body) + _SUM_BYTES >= MAX_LINE_BYTES:
-        raise InputError(f"a record would be over the limit of {MAX_LINE_BYTES >> 20} MiB")
-    return body + _sum(body) + b"\n"
-
-
-def decode(line: bytes) -> Record | None:
-    line = line.rstrip(b"\r")
-    if line[-_SUM_BYTES:] != _sum(line[:-_SUM_BYTES]):
-        return None
-    try:
-        record: Record = json.loads(line.decode())
-    except (ValueError, RecursionError):
-        return None
-    if record.get("v") != 1:
-        raise InputError(f"a log has a record of version {record.get('v')!r}; upgrade runstow")
-    return record
 
 
 def _lines_backward(fd: int, end: int) -> Iterator[tuple[int, bytes]]:
@@ -73,7 +45,7 @@ def _lines_backward(fd: int, end: int) -> Iterator[tuple[int, bytes]]:
 def _is_torn(tail: bytes) -> bool:
     """A torn tail stops short of its sum. One that has it is whole, or else is damage."""
     at = tail.rfind(b',"sum":"')
-    found, wanted = tail[max(at, 0) :].rstrip(b"\0"), _sum(tail[:at])
+    found, wanted = tail[max(at, 0) :].rstrip(b"\0"), checksums.ending_for(tail[:at])
     is_the_sum = at >= 0 and found[:16] == wanted[:16]  # and not some meta value of that name
     return not is_the_sum or (wanted.startswith(found) and found != wanted)
 
@@ -84,7 +56,10 @@ def _read(fd: int, path: str) -> Iterator[tuple[int, Record | BadLine]]:
         if is_tail:
             is_tail, line = False, b"" if _is_torn(line) else line.rstrip(b"\0")
         if line.strip():
-            yield offset, decode(line) or BadLine(path, offset, blake3(line).hexdigest(16))
+            yield (
+                offset,
+                checksums.decode(line) or BadLine(path, offset, blake3(line).hexdigest(16)),
+            )
 
 
 def backward(path: str) -> Iterator[tuple[int, Record | BadLine]]:
@@ -114,7 +89,7 @@ class Appender:
 
     def append(self, *records: Record) -> None:
         """Add the records durably. On an error, none is added."""
-        self.append_lines(b"".join(map(encode, records)))
+        self.append_lines(b"".join(map(checksums.encode, records)))
 
     def append_lines(self, data: bytes) -> None:
         fd = self._fd

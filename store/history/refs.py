@@ -11,13 +11,15 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from runstow.store.core import file_names, names
+from runstow.store.core.checksums import Record
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import ConflictError, DamageError, InputError
 from runstow.store.history import meta, records
 from runstow.store.history.entry import Move
-from runstow.store.history.records import BadLine, Record
+from runstow.store.history.records import BadLine
 from runstow.store.system import disk, progress
+from runstow.store.system.clock import Clock
 from runstow.store.system.text import shell_word
 
 MOVES = ("put", "tag", "agent", "rm")
@@ -25,8 +27,8 @@ MAX_NOTE_BYTES = 1_000_000
 _TIME = re.compile(r"[12]\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}Z", re.ASCII)
 
 
-def now(after: str = "") -> str:
-    moment = datetime.now(UTC)
+def now(clock: Clock, after: str = "") -> str:
+    moment = datetime.fromtimestamp(clock.now(), UTC)
     if after:
         moment = max(moment, datetime.fromisoformat(after) + timedelta(microseconds=1))
     return stamp(moment)
@@ -276,7 +278,7 @@ class Ref:
             "id": disk.random_id(),
             "op": op,
             "ref": self.name,
-            "time": now(after=max(last.get("time", "") for last in lasts)),
+            "time": now(self.root.clock, after=max(last.get("time", "") for last in lasts)),
             "store": self.root.id,
             "user": user,
             "host": os.uname().nodename,

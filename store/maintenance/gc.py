@@ -4,22 +4,22 @@ import functools
 import os
 import time
 import warnings
-from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from runstow.store.core import names, objects, views
+from runstow.store.core import caches, locking, names, objects, reserve, scratch, views
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError
 from runstow.store.history import journal, refs
 from runstow.store.history.entry import Move
+from runstow.store.history.journal import Journal
 from runstow.store.history.refs import Ref, Spans
 from runstow.store.maintenance import reachability, retention
 from runstow.store.maintenance.reachability import Marks
-from runstow.store.system import disk, locks, progress
-
-_NOTES_ON_PATHS = ("files", "sites", "runs", "repaired")
+from runstow.store.system import disk, progress
+from runstow.store.system.paths import is_within
+from runstow.store.system.versions import FileVersion
 
 
 @dataclass
@@ -41,7 +41,7 @@ def collect(
     grace_seconds: float,
     dry_run: bool = False,
 ) -> Collected:
-    with root.lock("gc"):  # another's sweep would look like damage to this one's marking
+    with locking.lock(root, "gc"):  # another's sweep would look like damage to this one's marking
         return _collect(root, rule, prefix, grace_seconds, dry_run)
 
 
@@ -53,7 +53,7 @@ def _collect(
     versions: dict[str, list[object]] = {}
     for ref in refs.each(root, pins=True):
         versions[ref.escaped] = _version(ref.logs())
-        is_covered = rule and names.is_within(ref.name, prefix)
+        is_covered = rule and is_within(ref.name, prefix)
         is_matched |= bool(is_covered)
         spans, number = retention.spans_of(rule(ref) if rule and is_covered else ())
         result.entries_expired += number
@@ -70,25 +70,25 @@ def _collect(
     with ExitStack() as stack:
         if not dry_run:
             for ref, spans in planned:
-                root.even_if_full(functools.partial(ref.expire, spans))
+                reserve.even_if_full(root, functools.partial(ref.expire, spans))
                 versions[ref.escaped] = []
-            stack.enter_context(root.sweeping())
+            stack.enter_context(locking.sweeping(root))
             for ref in refs.each(root, pins=True):
                 if versions.get(ref.escaped) != _version(ref.logs()):
                     marks.add_ref(ref)
                     _sync_logs(ref)
-        for path in journal.paths(root):
+        for path in Journal(root).paths():
             marks.add_journal(path)
         _require_readable(marks)
         _Sweep(root, grace_seconds, dry_run, result).run(marks)
     if not dry_run:
         _tidy_caches(root, grace_seconds)
-        root.refill_reserve()
+        reserve.refill(root)
     return result
 
 
 def _version(paths: list[str]) -> list[object]:
-    return [(status := disk.lstat(path)) and disk.version(status) for path in paths]
+    return [(status := disk.lstat(path)) and FileVersion.of(status) for path in paths]
 
 
 def _sync_logs(ref: Ref) -> None:
@@ -119,7 +119,7 @@ class _Sweep:
             leased.add(digest, objects.kind_of(root, digest))
         for name in set(disk.list_names(root.at("views"))) - recent:
             self._remove(root.at(f"views/{name}"))
-        for path in dead_scratch(root):
+        for path in scratch.leftovers(root):
             self._result.leftovers_removed += 1
             self._remove(path)
         packed, dropped = [], set[str]()
@@ -181,28 +181,9 @@ class _Sweep:
             self._result.bytes_freed += status.st_size if links == status.st_nlink else 0
 
 
-def dead_scratch(root: Root) -> Iterator[str]:
-    """What killed writers left in tmp/."""
-    for name in disk.list_names(root.at("tmp")):
-        path = root.at(f"tmp/{name}")
-        if not (os.path.isdir(path) and locks.is_locked(f"{path}/lock")):
-            yield path
-
-
 def _tidy_caches(root: Root, grace_seconds: float) -> None:
-    """Notes on files and runs that are gone, and temps of cache writes that were killed."""
-    for kind in (*_NOTES_ON_PATHS, "agents", ""):
-        for name in disk.list_names(root.at(f"cache/{kind}")):
-            progress.advance()
-            status = disk.lstat(path := root.at(f"cache/{kind}/{name}"))
-            if not status or time.time() - status.st_mtime < max(grace_seconds, 60):
-                continue
-            is_note = kind in _NOTES_ON_PATHS
-            is_orphan = is_note and not os.path.lexists(
-                (root.read_cache(f"{kind}/{name}") or {}).get("path", "")
-            )
-            if is_orphan or name.startswith(disk.TEMP_PREFIX):
-                disk.remove(path)
+    """Notes on files and runs that are gone, and what has been in quarantine long enough."""
+    caches.tidy(root, older_than_seconds=max(grace_seconds, 60))
     for name in disk.list_names(root.at("quarantine")):
         status = disk.lstat(path := root.at(f"quarantine/{name}"))
         if status and time.time() - status.st_ctime > journal.KEEP_SECONDS:

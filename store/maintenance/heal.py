@@ -3,13 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
-from runstow.store.core import ingest, objects
+from runstow.store.core import ingest, locking, objects
 from runstow.store.core.batch import Batch
+from runstow.store.core.caches import Cache
 from runstow.store.core.packed import recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import RunstowError
-from runstow.store.history import journal, refs, search
+from runstow.store.history import refs, search
+from runstow.store.history.journal import Journal
 from runstow.store.history.refs import Ref
 from runstow.store.maintenance import verify
 from runstow.store.maintenance.reachability import Marks, Reachable
@@ -29,7 +32,7 @@ def repair(root: Root, elsewhere: Elsewhere | None) -> Verified:
         tried = [p for p in result.problems if (p.kind, p.what) not in healed]
         if not tried:
             break
-        with root.lock("pack"):
+        with locking.lock(root, "pack"):
             _heal(root, tried, elsewhere)
         _void_lines(root, marks)
         healed |= {(problem.kind, problem.what): problem for problem in tried}
@@ -55,7 +58,7 @@ def _quarantine(root: Root, area: str, digest: str) -> None:
 
 def _heal(root: Root, problems: list[Problem], elsewhere: Elsewhere | None) -> None:
     wanted = {p.what: p for p in problems if p.kind in ("blob", "tree", "pack")}
-    with root.sweeping():
+    with locking.sweeping(root):
         for problem in problems:
             if problem.state == "damaged" and problem.kind in ("blob", "tree"):
                 _quarantine(root, f"{problem.kind}s", problem.what)
@@ -83,7 +86,7 @@ def _sources(root: Root, wanted: set[str]) -> Iterator[tuple[str, str]]:
     for digest in wanted:
         yield from ((digest, path) for path in _views_of(root, digest))
     for name in disk.list_names(root.at("cache/files")) if wanted else ():
-        notes = root.read_cache(f"files/{name}") or {}
+        notes = Cache[Any](root, f"files/{name}").read() or {}
         for file, note in notes.get("files", {}).items():
             if note[4] in wanted:
                 yield (
@@ -114,7 +117,7 @@ def _heal_packs(root: Root, problems: list[Problem], elsewhere: Elsewhere | None
             with suppress(RunstowError):
                 elsewhere.fetch_plain(digest)
     for piece in (problem.what for problem in problems if problem.kind == "piece"):
-        with root.sweeping():
+        with locking.sweeping(root):
             _quarantine(root, "pieces", piece)
         holders = (
             d for d in broken if _is_plain(root, d) and piece in recipes.pieces_of(root, d, True)
@@ -122,7 +125,7 @@ def _heal_packs(root: Root, problems: list[Problem], elsewhere: Elsewhere | None
         with suppress(RunstowError):
             if whole := next(holders, None):
                 packer.cut_again(root, whole, piece)
-    with root.sweeping():
+    with locking.sweeping(root):
         for digest in broken:
             # A pack that lacks one piece stays: that piece may yet be found, and the rest is good.
             if _is_plain(root, digest) or not recipes.pieces_of(root, digest, lenient=True):
@@ -137,7 +140,7 @@ def _void_lines(root: Root, marks: Marks) -> None:
         refs.note("kept by verify --repair, after a damaged line", None),
         Reachable(root),
     )
-    with root.keeping():
+    with locking.keeping(root):
         for area in ("trees", "blobs", "packs"):
             orphans = [digest for digest in objects.each(root, area) if not marks.keeps(digest)]
             for digest in orphans if area == "trees" else ():
@@ -153,4 +156,4 @@ def _void_lines(root: Root, marks: Marks) -> None:
         if ref:
             ref.void([line])
         else:
-            journal.append(root, line.path, {"op": "void", "line": line.sum})
+            Journal(root).void(line)

@@ -7,6 +7,7 @@ from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, NotFoundError
 from runstow.store.history import journal, refs
 from runstow.store.history.entry import Move
+from runstow.store.history.journal import Journal
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
 
@@ -75,16 +76,14 @@ class Marks:
                 self.add_move(item)
 
     def add_journal(self, path: str) -> None:
-        ends = {}
-        for record in journal.read(path):
-            if isinstance(record, BadLine):
-                self.bad_lines[record] = None
-            elif record["op"] != "begin":
-                ends[record["id"]] = record["op"]
-            elif journal.is_recent(record) or record["id"] not in ends:
-                for digest in record["holds"]:
+        for item in journal.read(path):
+            if isinstance(item, BadLine):
+                self.bad_lines[item] = None
+            elif item.end is None or Journal(self.root).is_recent(item.begin):
+                for digest in item.begin["holds"]:
                     self.wanted.add(digest, "file")
-                    self.held |= {digest: record["id"]} if ends.get(record["id"]) == "done" else {}
+                    if item.end and item.end["op"] == "done":
+                        self.held[digest] = item.begin["id"]
 
     def add_all(self) -> "Marks":
         for ref in refs.each(self.root, pins=True):
@@ -92,7 +91,7 @@ class Marks:
             first = next(ref.history(), None)
             is_voided = isinstance(first, BadLine) and first not in self.bad_lines
             self.headless += [ref] if is_voided and not ref.is_pin else []
-        for path in journal.paths(self.root):
+        for path in Journal(self.root).paths():
             self.add_journal(path)
         return self
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from runstow.store.core import reserve
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref, Spans
@@ -66,5 +67,5 @@ def spans_of(moves: Iterable[Move]) -> tuple[Spans, int]:
 def expire(ref: Ref, moves: Iterable[Move]) -> int:
     spans, number = spans_of(moves)
     if number:
-        ref.root.even_if_full(lambda: ref.expire(spans))
+        reserve.even_if_full(ref.root, lambda: ref.expire(spans))
     return number

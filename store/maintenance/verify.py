@@ -6,15 +6,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
-from runstow.store.core import objects, views
+from runstow.store.core import locking, objects, scratch, views
+from runstow.store.core.caches import Cache
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.history import search
-from runstow.store.maintenance import gc
 from runstow.store.maintenance.reachability import Marks
-from runstow.store.system import disk, progress
+from runstow.store.system import disk, threads
 from runstow.store.system.text import shell_word
 
 _MAX_SPECS = 1000
@@ -86,13 +87,13 @@ def verify(root: Root) -> tuple[Verified, Marks]:
                 Problem("damaged", area[:-1], digest, why) for area, digest, why in found if why
             ]
 
-    for problems in progress.in_parallel(check, groups, 2 * progress.cores()):
+    for problems in threads.in_parallel(check, groups, 2 * threads.cores()):
         result.problems += problems
     result.problems += _piece_problems(root, [p.what for p in result.problems if p.kind == "pack"])
     with ExitStack() as stack:
         if os.access(root.path, os.W_OK):
             views.drop_damaged(root)
-            stack.enter_context(root.keeping())
+            stack.enter_context(locking.keeping(root))
         marks = Marks(root).add_all()
         present = {digest for area in objects.AREAS for digest in objects.each(root, area)}
         for digest in sorted(marks.needed.hashes - present):
@@ -104,7 +105,7 @@ def verify(root: Root) -> tuple[Verified, Marks]:
                 why = f"repair {marks.held[digest]} set it aside, and can't be undone without it"
                 result.problems.append(Problem("missing", "blob", digest, why))
         result.leftovers = sum(not marks.keeps(d) for d in present) + len(
-            list(gc.dead_scratch(root))
+            list(scratch.leftovers(root))
         )
     _name_refs(root, result.problems)
     for line, ref in marks.bad_lines.items():
@@ -125,8 +126,8 @@ def verify(root: Root) -> tuple[Verified, Marks]:
 
 
 def note_damage(root: Root, damaged: set[str]) -> None:
-    if damaged or root.read_cache("damaged"):
-        root.write_cache("damaged", sorted(damaged))
+    if damaged or Cache[Any](root, "damaged").read():
+        Cache[Any](root, "damaged").write(sorted(damaged))
 
 
 def _groups(

@@ -10,13 +10,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 from zlib_ng.zlib_ng import crc32
 
-from runstow.store.core import names, objects, views
+from runstow.store.core import locking, objects, views
 from runstow.store.core.batch import Batch
+from runstow.store.core.caches import Cache
 from runstow.store.core.packed import pieces, planes, recipes
 from runstow.store.core.packed.pieces import BLOCK_BYTES, Index
 from runstow.store.core.packed.reader import PackedSource
@@ -27,7 +28,8 @@ from runstow.store.errors import DamageError, NotFoundError, describe
 from runstow.store.history import refs
 from runstow.store.maintenance import reachability
 from runstow.store.packs.chains import Chains
-from runstow.store.system import disk, progress
+from runstow.store.system import disk, threads
+from runstow.store.system.paths import is_within
 from runstow.store.system.source import Source, digest_of, open_file
 from runstow.store.tensors.formats import detect
 
@@ -99,7 +101,7 @@ class _File(ExitStack):
             return cut, hasher.hexdigest()
 
         if self.is_new:
-            return list(progress.in_parallel(hashed, _cuts(self.source), progress.cores()))
+            return list(threads.in_parallel(hashed, _cuts(self.source), threads.cores()))
         segments = recipes.read(self._root, self.digest).segments
         starts = dict(
             zip(
@@ -142,7 +144,7 @@ def _write_pieces(
 
     jobs = ((task, start) for task in tasks for start in range(0, task.cut.size, BLOCK_BYTES))
     groups = iter(lambda: list(itertools.islice(jobs, 4)), [])
-    results = progress.in_parallel(lambda group: list(map(encode, group)), groups, progress.cores())
+    results = threads.in_parallel(lambda group: list(map(encode, group)), groups, threads.cores())
     encoded = itertools.chain.from_iterable(results)
     for task in tasks:
         temp, blocks = batch.temp(), []
@@ -178,7 +180,7 @@ class Packer:
     ) -> None:
         self._wait = wait
         self._root, self._everything, self._margin = root, everything, margin_bytes
-        self._unpaying = set(root.read_cache("unpaying") or ())
+        self._unpaying = set(Cache[Any](root, "unpaying").read() or ())
         self._done: set[str] = set()
         self.result = Packed()
 
@@ -188,7 +190,7 @@ class Packer:
 
     def run(self, prefix: str = "") -> Packed:
         root = self._root
-        with root.lock("pack", wait=self._wait), root.lock("pieces"):
+        with locking.lock(root, "pack", wait=self._wait), locking.lock(root, "pieces"):
             everyone = list(refs.each(root, pins=True))
             plain = reachability.Reachable(root)
             for tip in () if self._everything else (t for ref in everyone for t in ref.tips(True)):
@@ -196,14 +198,14 @@ class Packer:
             for digest in () if self._everything else views.leased(root, GRACE_SECONDS):
                 plain.add(digest, objects.kind_of(root, digest))
             for ref in everyone:
-                if names.is_within(ref.name, prefix):
+                if is_within(ref.name, prefix):
                     for series in _series(root, ref):
                         self._pack_series(
                             [d for d in series if d not in plain.hashes or self._is_packed(d)],
                             plain.hashes,
                         )
-            root.write_cache(
-                "unpaying", sorted(d for d in self._unpaying if objects.kind_of(root, d))
+            Cache[Any](root, "unpaying").write(
+                sorted(d for d in self._unpaying if objects.kind_of(root, d))
             )
         return self.result
 
@@ -324,7 +326,7 @@ class Packer:
         except (DamageError, NotFoundError) as error:
             self.result.problems.append(describe(error))
             return
-        with root.sweeping():
+        with locking.sweeping(root):
             if self._is_packed(digest):
                 disk.remove(path)
                 self.result.files += 1

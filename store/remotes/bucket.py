@@ -15,13 +15,13 @@ import obstore
 from obstore import exceptions
 from obstore.store import from_url
 
+from runstow.store.core import checksums
 from runstow.store.core.batch import Batch
 from runstow.store.errors import InputError, NotFoundError, RemoteError
-from runstow.store.history import records
 from runstow.store.remotes import endpoints, origin
 from runstow.store.remotes.endpoints import Receiver, Versions
 from runstow.store.remotes.uploads import Upload
-from runstow.store.system import disk, progress
+from runstow.store.system import disk, progress, threads
 from runstow.store.system.source import Source, check_range, open_file
 
 _PART_BYTES = 8 << 20
@@ -161,7 +161,7 @@ class Bucket:
         self, name: str, store: str, old: str | None, lines: list[bytes], needs: set[str]
     ) -> None:
         """Each version of a log has its own key, so a slow push can't undo a quick one."""
-        key, time = endpoints.key_of(name), (records.decode(lines[-1][:-1]) or {})["time"]
+        key, time = endpoints.key_of(name), (checksums.decode(lines[-1][:-1]) or {})["time"]
         path, size = f"logs/{key}/{store}.{time.replace(':', '-')}.jsonl", sum(map(len, lines))
         if old:
             with open_file(old) as source:
@@ -298,7 +298,7 @@ class _Object:
     def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
         end = self.size if length is None else offset + length
         starts = range(offset, end, _PART_BYTES)
-        yield from progress.in_parallel(
+        yield from threads.in_parallel(
             lambda at: self.read(at, min(_PART_BYTES, end - at)), starts, min(2, len(starts))
         )
 

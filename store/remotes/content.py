@@ -10,7 +10,7 @@ from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, FormatError, NotFoundError, describe
 from runstow.store.remotes import endpoints
 from runstow.store.remotes.endpoints import Endpoint, Receiver, StoreEndpoint
-from runstow.store.system import progress
+from runstow.store.system import progress, threads
 
 WORKERS = 4
 _GROUP_OBJECTS, _GROUP_BYTES = 32, 4 << 20
@@ -46,7 +46,7 @@ class Copier:
             files |= {digest: node for digest, node in level.items() if node.kind == "file"}
             folders = [digest for digest, node in level.items() if node.kind == "tree"]
             levels.append(folders)
-            listings = progress.in_parallel(self._listing, folders, min(WORKERS, len(folders)))
+            listings = threads.in_parallel(self._listing, folders, min(WORKERS, len(folders)))
             level = {node.hash: node for listing in listings for node in listing if node.hash}
         self._copy_files(list(files.values()))
         for folders in reversed(levels):
@@ -88,7 +88,7 @@ class Copier:
 
         is_remote = self._target.has_whole_trees or self._source.has_whole_trees
         forms = list(
-            progress.in_parallel(form, files, 4 * WORKERS if is_remote and files[1:] else 1)
+            threads.in_parallel(form, files, 4 * WORKERS if is_remote and files[1:] else 1)
         )
         plain = [node for node, area in zip(files, forms, strict=True) if area == "blobs"]
         progress.expect(sum(node.size for node in plain))
@@ -102,7 +102,7 @@ class Copier:
                 if isinstance(self._source, StoreEndpoint) and self._target.has_whole_trees:
                     objects.check_pack(self._source.root, node.hash)  # a bucket can't check it
                 list(
-                    progress.in_parallel(
+                    threads.in_parallel(
                         self.copy_piece, {s.piece for s in recipe.segments}, WORKERS
                     )
                 )
@@ -132,7 +132,7 @@ class Copier:
                     self._send(receive, area, node.hash)
 
         groups = list(_grouped(nodes))
-        list(progress.in_parallel(send, groups, min(WORKERS, len(groups))))
+        list(threads.in_parallel(send, groups, min(WORKERS, len(groups))))
 
     def _send(self, receive: Receiver, area: str, digest: str) -> None:
         try:

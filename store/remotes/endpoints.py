@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Protocol
 
-from runstow.store.core import names, objects, trees
+from runstow.store.core import checksums, locking, objects, opening, trees
 from runstow.store.core.batch import Batch
 from runstow.store.core.packed import pieces, recipes
-from runstow.store.core.root import Root, path_key
+from runstow.store.core.root import Root
 from runstow.store.errors import (
     ConflictError,
     DamageError,
@@ -23,6 +23,7 @@ from runstow.store.history import records, refs
 from runstow.store.history.refs import Ref
 from runstow.store.remotes import origin, places
 from runstow.store.system import disk
+from runstow.store.system.paths import is_within, path_key
 from runstow.store.system.source import FileSource, Source, digest_of, open_file
 from runstow.store.system.text import shell_word
 
@@ -68,13 +69,13 @@ def key_of(name: str) -> str:
     return f"{readable_key(name).rstrip('/')}/{path_key(name)}"
 
 
-def last_record(path: str | None) -> records.Record | None:
+def last_record(path: str | None) -> checksums.Record | None:
     return next((r for r in refs.read_log(path) if isinstance(r, dict)), None) if path else None
 
 
-def lines_after(path: str, last: records.Record | None) -> list[records.Record]:
+def lines_after(path: str, last: checksums.Record | None) -> list[checksums.Record]:
     """The records that follow `last`, oldest first."""
-    found, voided = list[records.Record](), set()
+    found, voided = list[checksums.Record](), set()
     has_lost = False
     for item in refs.read_log(path):
         if isinstance(item, records.BadLine):
@@ -107,13 +108,15 @@ def open_source(local: Root, url: str, *, unattended: bool = False) -> Endpoint:
     is_one_off = not unattended and not _is_configured(local, url)
     remote = places.open_store(local, url, is_one_off=is_one_off)
     if remote is None:
-        remote = Root(places.local_path(url)).open()  # which says that there is no store
+        remote = opening.open_store(
+            Root(places.local_path(url))
+        )  # which says that there is no store
     # A reader may have no right to write, and a first pull has no store yet.
     with suppress(OSError, RunstowError):
         if places.is_same(url, origin.configured(local)):
-            places.remember(local.open(), url, remote)
+            places.remember(opening.open_store(local), url, remote)
         elif is_one_off and places.may_have_held_store(local, url):
-            places.remember_one_off(local.open(), url, remote)
+            places.remember_one_off(opening.open_store(local), url, remote)
     return StoreEndpoint(remote)
 
 
@@ -122,13 +125,13 @@ def open_target(local: Root, url: str, unattended: bool) -> Endpoint:
     if not places.is_path(url):
         return _open_bucket(url)
     path = Root(places.local_path(url)).path
-    if names.is_within(os.path.dirname(path), local.path):
+    if is_within(os.path.dirname(path), local.path):
         raise InputError(f"{url} is inside the store")
     is_one_off = not unattended and not _is_configured(local, url)
     remote = places.open_store(local, url, is_one_off=is_one_off)
     if remote is None:
         _require_place_for_new_store(local, url, path, unattended)
-        remote = Root(path).create(shared=_is_group_folder(path))
+        remote = opening.create(Root(path), shared=_is_group_folder(path))
     try:
         if is_one_off:
             places.remember_one_off(local, url, remote)
@@ -210,14 +213,14 @@ class StoreEndpoint:
         self, name: str, store: str, old: str | None, lines: list[bytes], needs: set[str]
     ) -> None:
         root, ref = self.root, Ref.recorded(self.root, name)
-        with root.keeping(), records.appending(root, ref.log_path(store)) as log:
+        with locking.keeping(root), records.appending(root, ref.log_path(store)) as log:
             if lost := [digest for digest in needs if not objects.kind_of(root, digest)]:
                 raise ConflictError(f"{lost[0][:12]} was collected meanwhile; try again")
             for fan in {f"{a}/{d[:2]}" for d in needs for a in objects.AREAS if self.has(a, d)}:
                 root.sync_upwards(root.at(fan))  # whoever stored it may have died before this
             # Another transfer may have come first.
             time = (last_record(ref.log_path(store)) or {}).get("time", "")
-            new = [line for line in lines if (records.decode(line[:-1]) or {})["time"] > time]
+            new = [line for line in lines if (checksums.decode(line[:-1]) or {})["time"] > time]
             log.append_lines(b"".join(new))
 
     def hashes(self, area: str, prefix: str) -> set[str]:
@@ -264,7 +267,7 @@ class StoreEndpoint:
             return
         # Only a piece that is absent is added, and by one process: so differences form no circle.
         pieces.check(root, digest, {digest: temp})
-        with root.lock("pieces"):
+        with locking.lock(root, "pieces"):
             if not self.has(area, digest):
                 batch.stage(area, digest, temp)
                 batch.commit()
@@ -283,7 +286,7 @@ def checked(area: str, digest: str, source: Source) -> Iterable[bytes]:
         trees.decode(listing)
         return [listing]
     if area == "packs":
-        data = source.read(0, min(source.size, records.MAX_LINE_BYTES))
+        data = source.read(0, min(source.size, checksums.MAX_LINE_BYTES))
         recipes.decode(data, digest)
         return [data]
     return source.blocks() if area == "pieces" else objects.hashing(source, digest, wrong)

@@ -5,13 +5,15 @@ import os
 import re
 import warnings
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from runstow.store.core import objects
+from runstow.store.core import objects, opening
+from runstow.store.core.caches import Cache
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.system import disk
+from runstow.store.system.versions import FileVersion
 
 if TYPE_CHECKING:
     from runstow.store.remotes.content import Copier
@@ -49,10 +51,10 @@ def recorded(root: Root) -> Setting | None:
         raise DamageError(f"{path} is damaged; set it again with `runstow remote URL`") from None
 
 
-def recorded_version(root: Root) -> list[int] | None:
+def recorded_version(root: Root) -> FileVersion | None:
     """A value that changes whenever a remote is recorded, even the same one again."""
     status = disk.lstat(root.at(_FILE))
-    return disk.version(status) if status else None
+    return FileVersion.of(status) if status else None
 
 
 def configured(root: Root) -> str | None:
@@ -80,10 +82,10 @@ def choose(root: Root, url: str | None) -> None:
 
     old = _recorded_if_sound(root)
     if url is None:
-        record(root.open(), None)
+        record(opening.open_store(root), None)
     else:
         require_no_secret(url)
-        is_replaced = places.accept(root.create(), url)
+        is_replaced = places.accept(opening.create(root), url)
         record(root, Setting(url))
         if is_replaced:
             disk.remove(root.at("cache/push"))
@@ -111,7 +113,7 @@ def record(root: Root, setting: Setting | None) -> None:
 
     url = setting.url if setting else None
     require_no_secret(url or "")
-    places.carry_over(root.create())
+    places.carry_over(opening.create(root))
     if setting is None:
         disk.remove(root.at(_FILE))
         disk.sync_path(root.path)
@@ -123,7 +125,7 @@ def record(root: Root, setting: Setting | None) -> None:
             fields["agent_config"] = setting.agent_config
         with disk.replacing(root.at(_FILE), root.log_mode) as sink:
             sink.write(json.dumps(fields).encode() + b"\n")
-    last_push = root.read_cache("push") or {}
+    last_push = Cache[Any](root, "push").read() or {}
     if not places.is_same(last_push.get("url"), url):
         disk.remove(root.at("cache/push"))
 
@@ -179,7 +181,7 @@ class Origin:
         from runstow.store.core.batch import Batch
 
         with Batch(self._root) as batch:
-            spare = Root(batch.temp()).create()
+            spare = opening.create(Root(batch.temp()))
             through_spare = Origin(spare, self._url)
             through_spare._opened = self._end  # the spare doesn't know which store to expect
             through_spare.fetch(digest, members=True)

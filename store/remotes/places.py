@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from runstow.store.core import locking, opening, reserve
+from runstow.store.core.caches import Cache
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, InputError, NotFoundError, RemoteError
 from runstow.store.remotes import disks
@@ -93,7 +95,7 @@ def open_store(local: Root, url: str, *, is_one_off: bool = False) -> Root | Non
         accept = f"`runstow --store {shell_word(remote.path)} init`"
     else:
         accept = f"`runstow remote {shell_word(url)}`"
-    if not remote.exists():
+    if not opening.exists(remote):
         was_there = bool(ids) or any(memory.get("was") == "pushed" for memory in memories)
         if was_there and not (is_one_off and is_mounted):
             raise WrongStoreError(
@@ -102,7 +104,11 @@ def open_store(local: Root, url: str, *, is_one_off: bool = False) -> Root | Non
             )
         return None
     # Opening a store without a header writes one, so find out first which id it would get.
-    identity = remote.id_in_logs() if remote.has_lost_header() else remote.open().id
+    identity = (
+        opening.id_in_logs(remote)
+        if opening.has_lost_header(remote)
+        else opening.open_store(remote).id
+    )
     if identity is None and ids:
         lost = f"the store at {remote.path} has lost its store.json"
         if len(ids) > 1 or not is_mounted:
@@ -110,7 +116,7 @@ def open_store(local: Root, url: str, *, is_one_off: bool = False) -> Root | Non
                 f"{lost}, and may not be the one with the id {min(ids)};"
                 f" mount the right disk, or run {accept} to accept this store"
             )
-        identity = remote.restore_header(min(ids)).id
+        identity = opening.restore_header(remote, min(ids)).id
         warnings.warn(f"{lost}; it keeps the id {identity}", stacklevel=5)
     if expected := ids - {identity}:
         other = f"the store at {remote.path} has the id {identity}, not {min(expected)} as before"
@@ -119,7 +125,7 @@ def open_store(local: Root, url: str, *, is_one_off: bool = False) -> Root | Non
                 f"{other}; mount the right disk, or run {accept} to accept this store"
             )
         warnings.warn(f"{other}; going on with this one", stacklevel=5)
-    return remote.open()
+    return opening.open_store(remote)
 
 
 def _expected_ids(memories: list[dict[str, Any]]) -> set[str]:
@@ -160,8 +166,8 @@ def accept(local: Root, url: str) -> bool:
     except WrongStoreError:
         is_replaced = True
     remote = Root(local_path(url))
-    if remote.exists():
-        remember(local, url, remote.open())
+    if opening.exists(remote):
+        remember(local, url, opening.open_store(remote))
     else:
         _update(local, dict.fromkeys(_paths(url)))
     return is_replaced
@@ -197,7 +203,7 @@ def _known_to_older_version(local: Root) -> _Known:
     uses: list[tuple[str, str]] = []
     with suppress(OSError, ValueError, KeyError, TypeError), open(local.at("remote.json")) as file:
         uses.append((str(json.load(file)["url"]), "recorded"))
-    last_push = local.read_cache("push") or {}
+    last_push = Cache[Any](local, "push").read() or {}
     if last_push.get("pushed") and last_push.get("url"):
         uses.append((last_push["url"], "pushed"))
     known: _Known = {}
@@ -216,11 +222,11 @@ def _update(local: Root, changes: Mapping[str, dict[str, Any] | None]) -> None:
         return {path: memory for path, memory in merged.items() if memory}
 
     def write() -> None:
-        with local.lock("remotes"):
+        with locking.lock(local, "remotes"):
             text = json.dumps(changed(_read(local)), indent=1)
             with disk.replacing(local.at(_FILE), local.log_mode) as sink:
                 sink.write(text.encode() + b"\n")
 
     known = _read(local)
     if changed(known) != known or not os.path.exists(local.at(_FILE)):
-        local.even_if_full(write)
+        reserve.even_if_full(local, write)

@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from runstow.store.core.caches import Cache
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError
 from runstow.store.remotes import origin, places
@@ -15,7 +16,7 @@ def read(root: Root) -> dict[str, Any]:
 
     It is empty before the first push to a remote, and after that remote was unset.
     """
-    state = dict(root.read_cache("push") or {})
+    state = dict(Cache[Any](root, "push").read() or {})
     was_recorded = state.pop("is_recorded", False)
     if was_recorded and not _is_recorded(root, state["url"]):
         return {}
@@ -49,7 +50,7 @@ def forget(root: Root, url: str) -> None:
 
 
 def _write(root: Root, state: dict[str, Any]) -> None:
-    root.write_cache("push", state | {"is_recorded": _is_recorded(root, state["url"])})
+    Cache[Any](root, "push").write(state | {"is_recorded": _is_recorded(root, state["url"])})
 
 
 def _is_recorded(root: Root, url: str) -> bool:

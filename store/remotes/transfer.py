@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from runstow.store.core import file_names
+from runstow.store.core import checksums, file_names, opening
 from runstow.store.core.batch import Batch
 from runstow.store.core.root import Root
 from runstow.store.errors import ConflictError, DamageError, InputError, RunstowError, describe
-from runstow.store.history import records, refs
+from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref, Spans
 from runstow.store.remotes import endpoints, places, push_state
 from runstow.store.remotes.content import WORKERS, Copier, Transferred
 from runstow.store.remotes.endpoints import Endpoint, StoreEndpoint, Versions
-from runstow.store.system import disk, progress
+from runstow.store.system import disk, threads
 
 _REFS_AT_ONCE = 256
 _WAY_OUT = "where it was made, heal that entry or expire it with `runstow gc --keep-last`"
@@ -30,7 +30,7 @@ class _News(NamedTuple):
     old: str | None
     lines: list[bytes]
     moves: list[Move]
-    expiries: list[records.Record]
+    expiries: list[checksums.Record]
 
 
 class Pushed(NamedTuple):
@@ -47,7 +47,7 @@ class Pushed(NamedTuple):
 
 def push(root: Root, url: str, prefix: str = "", unattended: bool = False) -> Pushed:
     """If `unattended`, the content of entries that the remote already lists is not checked."""
-    local = StoreEndpoint(root.open())
+    local = StoreEndpoint(opening.open_store(root))
     remote = endpoints.open_target(root, url, unattended)
     ours = local.versions(prefix)
     if prefix and not ours:
@@ -130,7 +130,7 @@ class _Transfer:
                     is_ahead = at_source[key][store] > at_target.get(key, {}).get(store, "")
                     return self._news(key, store, is_ahead, batch)
 
-                found = progress.in_parallel(read, logs, min(WORKERS, len(logs)))
+                found = threads.in_parallel(read, logs, min(WORKERS, len(logs)))
                 self._deliver(group, [news for news in found if news])
         return self._result
 
@@ -155,7 +155,9 @@ class _Transfer:
             self._result.problems.append(f"{key.rpartition('/')[0]}: {describe(error)}")
             self.held_back.add(key)
             return None
-        lines = [records.encode({k: v for k, v in record.items() if k != "sum"}) for record in new]
+        lines = [
+            checksums.encode({k: v for k, v in record.items() if k != "sum"}) for record in new
+        ]
         moves = [Move(record) for record in new if record["op"] in refs.MOVES and record["hash"]]
         return _News(name, store, old, lines, moves, [r for r in new if r["op"] == "expire"])
 
@@ -186,7 +188,7 @@ class _Transfer:
                         m.hash for m in moves if m.hash and m.store == news.store
                     } - copier.failed.keys()
                     ready.append((news, arrived))
-        list(progress.in_parallel(self._append, ready, min(WORKERS, len(ready))))
+        list(threads.in_parallel(self._append, ready, min(WORKERS, len(ready))))
         self._result.records += sum(len(news.lines) for news, _ in ready)
 
     def _wanted(self, name: str, all_news: list[_News]) -> Iterator[Move]:
@@ -220,7 +222,7 @@ def _id_of(end: Endpoint) -> str:
     return end.root.id if isinstance(end, StoreEndpoint) else end.name
 
 
-def _spans(expiries: Iterable[records.Record]) -> Spans:
+def _spans(expiries: Iterable[checksums.Record]) -> Spans:
     spans = Spans()
     for record in expiries:
         for store, ranges in record["of"].items():

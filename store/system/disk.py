@@ -58,11 +58,6 @@ def temp_beside(path: str) -> str:
     return os.path.join(os.path.dirname(path), TEMP_PREFIX + random_id())
 
 
-def version(status: os.stat_result) -> list[int]:
-    """What tells one state of a file from the next without reading it."""
-    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
 def lstat(path: str) -> os.stat_result | None:
     try:
         return os.lstat(path)

@@ -1,76 +1,52 @@
-"""Signs of progress from long work, and the threads that share such work.
+"""Signs of progress from long work, and the way to stop it.
 
-Every loop over blocks or files calls `beat`. The agent's listener feeds systemd's watchdog from
+Every loop over blocks or files calls `advance`. The agent's listener feeds systemd's watchdog from
 there, so that a hang starves it and a long hash does not. A listener may raise to stop the work.
 """
 
 import contextvars
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple
 
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
-_listeners: contextvars.ContextVar[tuple[Callable[[int], None], ...]] = contextvars.ContextVar(
+
+class Stopped(BaseException):
+    """Raised by a listener to end the work."""
+
+
+class _Listener(NamedTuple):
+    """The two callbacks of `listening`."""
+
+    on_advance: Callable[[int], object]
+    on_expect: Callable[[int], object] | None
+
+
+_listeners: contextvars.ContextVar[tuple[_Listener, ...]] = contextvars.ContextVar(
     "listeners", default=()
 )
 
 
-class Stopped(BaseException):
-    """Raised by a listener to end the work at its next beat."""
-
-
 def advance(size_bytes: int = 0) -> None:
+    """Report that the work goes on, and how many bytes it has written since the last report."""
     for listener in _listeners.get():
-        listener(size_bytes)
+        listener.on_advance(size_bytes)
 
 
 def expect(size_bytes: int) -> None:
-    """Announce bytes that later beats will report. Listeners hear a negative size."""
-    advance(-size_bytes)
+    """Announce bytes that later calls of `advance` will report."""
+    for listener in _listeners.get():
+        if listener.on_expect:
+            listener.on_expect(size_bytes)
+    advance()
 
 
 @contextmanager
-def listening(listener: Callable[[int], None]) -> Iterator[None]:
-    token = _listeners.set((*_listeners.get(), listener))
+def listening(
+    on_advance: Callable[[int], object], on_expect: Callable[[int], object] | None = None
+) -> Iterator[None]:
+    """Hear of the progress of all work in this block, on its threads too."""
+    token = _listeners.set((*_listeners.get(), _Listener(on_advance, on_expect)))
     try:
         yield
     finally:
         _listeners.reset(token)
-
-
-def cores() -> int:
-    return min(8, len(os.sched_getaffinity(0)))
-
-
-def in_parallel(work: Callable[[_In], _Out], items: Iterable[_In], workers: int) -> Iterator[_Out]:
-    """`map` on threads: in order, a bounded way ahead, and stopping when the caller does."""
-    if workers <= 1:
-        yield from map(work, items)
-        return
-    from concurrent.futures import Future, ThreadPoolExecutor
-
-    abandoned = False
-
-    def stop_if_abandoned(_: int) -> None:
-        if abandoned:
-            raise Stopped
-
-    def task(item: _In) -> _Out:
-        with listening(stop_if_abandoned):
-            return work(item)
-
-    pending: deque[Future[_Out]] = deque()
-    pool = ThreadPoolExecutor(workers)
-    try:
-        for item in items:
-            pending.append(pool.submit(contextvars.copy_context().run, task, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        abandoned = True
-        pool.shutdown(cancel_futures=True)

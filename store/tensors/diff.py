@@ -12,7 +12,7 @@ from runstow.store.core.root import Root
 from runstow.store.core.trees import MAX_DEPTH, Node
 from runstow.store.errors import InputError
 from runstow.store.history import meta
-from runstow.store.system import progress
+from runstow.store.system import threads
 from runstow.store.system.source import Source
 from runstow.store.tensors import values
 from runstow.store.tensors.formats import detect, remainder
@@ -122,7 +122,7 @@ def _tensors(one: Source, before: Contents, other: Source, after: Contents) -> I
         kind = "retyped" if was.dtype != now.dtype else "changed" if share else "same"
         return change | {"change": kind, "share": share, "relative": meta.to_json(relative)}
 
-    return progress.in_parallel(compare, old | new, progress.cores())
+    return threads.in_parallel(compare, old | new, threads.cores())
 
 
 def _measure(one: Source, was: Tensor, other: Source, now: Tensor) -> tuple[float, float | None]:

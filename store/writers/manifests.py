@@ -7,9 +7,9 @@ from typing import Any
 from runstow.store.api import PathLike
 from runstow.store.core.ingest import Member, Plan
 from runstow.store.errors import ConflictError, InputError
-from runstow.store.producers import jsonl, rows, twins
+from runstow.store.producers import holds, jsonl, rows, twins
 from runstow.store.producers.rows import MANIFEST, SHARDS, TWIN
-from runstow.store.system import disk, locks
+from runstow.store.system import disk
 from runstow.store.writers.session import WriterSession
 
 Row = dict[str, Any]
@@ -147,7 +147,7 @@ def merge_shards(folder: PathLike) -> int:
     folder = os.path.realpath(folder)
     merged: dict[Key, tuple[bytes, bytes, str]] = {}
     conflicts = []
-    with locks.gate(folder):
+    with holds.gate(folder):
         for path in _shards(folder):
             for line in _lines(path):
                 place = f"{os.path.basename(path)}:{line.number}"

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import yaml
 
 from runstow.store.api import PathLike, Store
-from runstow.store.core import ingest, names
-from runstow.store.core.root import path_key
-from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, InputError, NotFoundError
-from runstow.store.history import refs, search
+from runstow.store.history import publishing, refs, search
 from runstow.store.history.entry import Move
-from runstow.store.system import disk, locks
+from runstow.store.producers import holds
+from runstow.store.repository import NewEntry
+from runstow.store.system import disk
+from runstow.store.system.paths import is_within, path_key
 from runstow.store.system.source import read_small
 from runstow.store.writers import sampling
 from runstow.store.writers.sampling import Options, Rule
@@ -58,7 +58,7 @@ def sample_tokens(
     _require_replaceable(output)
     if os.path.isdir(given):
         source: str | None = os.path.realpath(given)
-        if names.is_within(output, str(source)):
+        if is_within(output, str(source)):
             raise InputError(f"{output} is inside the input")
         digest = search.identify(store._root, str(source), follow_links=True).hash if target else ""
     else:
@@ -82,13 +82,9 @@ def sample_tokens(
 
 def _record(ref: refs.Ref, path: str, output: str, fields: dict[str, Any]) -> str:
     """Another request gets its own entry, even if it gives the bytes that the ref holds."""
-
-    def record(node: Node) -> str:
-        named = node._replace(name=os.path.basename(output))
-        ref.move("put", named, fields | {"source": output}, differs_in=["meta"])
-        return node.hash
-
-    return ingest.take(ref.root.create(), path, record)
+    name = os.path.basename(output)
+    entry = NewEntry(ref, fields | {"source": output}, name=name, differs_in=["meta"])
+    return publishing.publish(ref.root, path, entry).node.hash
 
 
 def _answer(
@@ -138,7 +134,7 @@ def _swapping(output: str) -> Iterator[str]:
     parent = os.path.dirname(output)
     work = f"{parent}/{disk.TEMP_PREFIX}{path_key(os.path.basename(output))}"
     disk.make_dirs(work)
-    with locks.gate(work, wait=0):
+    with holds.gate(work, wait=0):
         try:
             for name in ("new", "old"):
                 disk.remove(f"{work}/{name}")

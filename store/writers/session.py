@@ -6,15 +6,17 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from runstow.store import api
 from runstow.store.api import PathLike, Store
-from runstow.store.core import ingest, names
+from runstow.store.core import names
 from runstow.store.core.ingest import Member, Plan
-from runstow.store.core.root import path_key
-from runstow.store.core.trees import Node
 from runstow.store.errors import InputError
 from runstow.store.history import refs
 from runstow.store.history.entry import Entry
-from runstow.store.system import disk, locks
+from runstow.store.producers import holds
+from runstow.store.repository import NewEntry, Repository
+from runstow.store.system import disk
+from runstow.store.system.paths import path_key
 
 _open: "weakref.WeakSet[WriterSession]" = weakref.WeakSet()
 
@@ -41,10 +43,11 @@ class WriterSession:
         self._ref, self.store = ref, store or Store()
         if ref is not None:
             names.escape(ref)
-        self._lineage = self.store._lineage(made_from)
+        self._lineage = api.lineage(self.store, made_from)
+        self._repository = Repository.of(self.store)
         disk.make_dirs(self.folder)
-        with locks.gate(self.folder):  # a repair that has begun ends first
-            self.release = weakref.finalize(self, os.close, locks.hold(self.folder, claim))
+        with holds.gate(self.folder):  # a repair that has begun ends first
+            self.release = weakref.finalize(self, os.close, holds.hold(self.folder, claim))
         _open.add(self)
 
     def require_open(self) -> None:
@@ -66,9 +69,9 @@ class WriterSession:
 
     def last_published(self, folder: str) -> Entry | None:
         """The ref's head, if it was read from `folder`."""
-        if self._ref is None or not self.store._root.exists():
+        if self._ref is None or not self._repository.exists():
             return None
-        head = next(refs.Ref(self.store._root.open(), self._ref).moves(), None)
+        head = next(refs.Ref(self._repository.open(), self._ref).moves(), None)
         return head if head and os.path.dirname(head.record.get("source", "")) == folder else None
 
     def publish(
@@ -77,11 +80,6 @@ class WriterSession:
         if self._ref is None:
             return None
         path = os.path.realpath(path)
-        ref = refs.Ref(self.store._root.create(), f"{self._ref}/{below}".rstrip("/"))
+        ref = refs.Ref(self._repository.create(), f"{self._ref}/{below}".rstrip("/"))
         fields = refs.note("", meta) | self._lineage | {"source": path}
-
-        def record(node: Node) -> str:
-            ref.move("put", node, fields)
-            return node.hash
-
-        return ingest.take(ref.root, path, record, plan)
+        return self._repository.publish(path, NewEntry(ref, fields), plan).node.hash

@@ -11,6 +11,7 @@ from safetensors.numpy import save
 from scenes import NPZ, WRECKS
 
 from runstow.store import NotFoundError, Store
+from runstow.store.core import opening
 from runstow.store.system import disk
 from runstow.watcher.layouts.folders import HELD_PREFIX
 
@@ -47,7 +48,7 @@ def test_put(scene, in_memory, is_first):
 
     def check(returned):
         before = [entry.hash for entry in entries(Store(), "a/r")]
-        assert not Store()._root.exists() or Store().verify().is_sound
+        assert not opening.exists(Store()._root) or Store().verify().is_sound
         new = [Store().put(in_memory / "tree", "a/r"), *old]
         assert before == new or (before == old and not returned)
         assert [entry.hash for entry in Store().log("a/r")] == new

@@ -10,6 +10,7 @@ from helpers import cli, contents, entries, left, put, read, recover, undo, writ
 from scenes import NPZ, WRECKS
 
 from runstow.store import Store
+from runstow.store.core import opening
 from runstow.store.system import disk
 
 
@@ -28,7 +29,7 @@ def _puts(image, tmp_path, weaken=lambda: None):
     def check(_):
         for name in disk.list_names(str(tmp_path / "acknowledged")):
             assert entries(Store(), f"a/{name}") and entries(Store(), f"tags/{name}"), "lost"
-        assert not Store()._root.exists() or Store().verify().is_sound, "lost"
+        assert not opening.exists(Store()._root) or Store().verify().is_sound, "lost"
         assert read(Store(), Store().put(tmp_path / "file")) == (tmp_path / "file").read_bytes()
 
     faults.power_cuts(image, lambda: disk.remove(str(tmp_path / "acknowledged")), work, check, 5)

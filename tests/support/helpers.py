@@ -9,10 +9,14 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from runstow.store import Store
+from runstow.store.core.caches import Cache
+from runstow.store.repository import Repository
+from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.watcher import watches
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.recovery.undo import undo as _undo
@@ -98,9 +102,9 @@ def object_path(store, digest, area="blobs"):
     return store.path / area / digest[:2] / digest
 
 
-def recover(folder, store=None, watch=None, **mode):
+def recover(folder, store=None, watch=None, clock=SYSTEM_CLOCK, **mode):
     """One pass. `watch` has settings of the watch, and the rest are the pass's."""
-    root = (store or Store())._root
+    root = repository(store, clock)
     mode = Mode(**{"min_free": 0} | mode)
     around = dataclasses.replace(watches.around(root, str(folder)), **(watch or {}))
     outcomes = Pass(root, around, mode).run(os.path.realpath(folder))
@@ -112,7 +116,7 @@ def left(outcomes):
 
 
 def undo(folder, store=None, repair_id=None):
-    return list(_undo((store or Store())._root, str(folder), repair_id))
+    return list(_undo(repository(store), str(folder), repair_id))
 
 
 def wait_for(condition, seconds=60):
@@ -154,7 +158,7 @@ def agent(*arguments, log="agent.log", **more):
         def has_scanned():
             assert process.poll() is None, Path(log).read_text()
             reports = Store().path.glob("cache/agents/[!.]*")
-            found = (Store()._root.read_cache(f"agents/{path.name}") for path in reports)
+            found = (Cache[Any](Store()._root, f"agents/{path.name}").read() for path in reports)
             return any(
                 report and report["pid"] == process.pid and report["last_scan"] for report in found
             )
@@ -175,3 +179,24 @@ def peak_bytes(*arguments):
     between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
     said = subprocess.check_output([sys.executable, "-c", between, *RUNSTOW, *arguments], text=True)
     return 1024 * int(said.split()[-1])
+
+
+class ShiftedClock(Clock):
+    """The system's clocks, moved by as many seconds as a test says."""
+
+    def __init__(self, wall=0.0, steady=0.0):
+        self.wall, self.steady = wall, steady
+
+    def now(self):
+        return time.time() + self.wall
+
+    def monotonic(self):
+        return time.monotonic() + self.steady
+
+    def pass_time(self, seconds):
+        self.wall += seconds
+        self.steady += seconds
+
+
+def repository(store=None, clock=SYSTEM_CLOCK):
+    return Repository(str((store or Store()).path), clock)

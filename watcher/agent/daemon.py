@@ -10,10 +10,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
 
-from runstow.store.core.root import Root, path_key
 from runstow.store.errors import InputError, RunstowError, describe
 from runstow.store.remotes import origin
+from runstow.store.repository import Repository
 from runstow.store.system import disk, locks, progress
+from runstow.store.system.paths import path_key
 from runstow.store.system.text import count
 from runstow.watcher import watches
 from runstow.watcher.agent.maintenance import Maintenance
@@ -38,7 +39,7 @@ class Agent:
     def __init__(self, load: Callable[[], Config], owner: str = "") -> None:
         self._load, self._owner = load, owner
         self._config = load()
-        self.root = Root(self._config.store)
+        self.root = Repository(self._config.store)
         self._schedulers: list[Scheduler] = []
         self._wakeup = threading.Event()
         self._must_stop = self._must_reload = False
@@ -107,7 +108,7 @@ class Agent:
             raise InputError(
                 "nothing to watch: name a directory, or add a [[watch]] to the configuration"
             )
-        if Root(config.store).path != self.root.path:
+        if Repository(config.store).path != self.root.path:
             raise InputError("store: a running agent can't change it; restart the agent")
         watches.record(self.root, config.watches, self._owner)
         origin.configure(self.root, config.remote, self._owner)
@@ -154,5 +155,5 @@ class Agent:
             "watches": [scheduler.watch.name for scheduler in self._schedulers],
             "problems": problems + self._maintenance.problems(),
         }
-        self.root.write_cache(f"agents/{self._name}", report)
+        self.root.cache(f"agents/{self._name}").write(report)
         notify(f"STATUS=watching {count(len(scans), 'directory')}")

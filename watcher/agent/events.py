@@ -10,9 +10,9 @@ from contextlib import suppress
 from watchdog import events
 from watchdog.observers import Observer
 
-from runstow.store.core import names
 from runstow.store.errors import InputError
 from runstow.store.system import disk
+from runstow.store.system.paths import is_within
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.layouts.folders import is_own
 
@@ -64,7 +64,7 @@ class Hints(events.FileSystemEventHandler, logging.Handler):
         """
         arguments = record.args if isinstance(record.args, tuple) else ()
         paths = [os.fsdecode(text) for text in arguments if isinstance(text, str | bytes)]
-        is_ours = any(names.is_within(path, self.path) for path in paths)
+        is_ours = any(is_within(path, self.path) for path in paths)
         if record.levelno < logging.WARNING or not is_ours:
             return
         if str(record.msg).startswith(_LASTING_TROUBLES):
@@ -84,7 +84,7 @@ class Hints(events.FileSystemEventHandler, logging.Handler):
             raise OverflowError
         for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
             folder, name = os.path.split(path)
-            if is_own(name) or names.is_within(path, self._store):
+            if is_own(name) or is_within(path, self._store):
                 continue
             if isinstance(event, events.FileMovedEvent) and is_tensor_name(name):
                 _make_durable(path)

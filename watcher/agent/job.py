@@ -10,10 +10,12 @@ from contextlib import suppress
 from dataclasses import replace
 from types import FrameType
 
-from runstow.store.core.root import Root, path_key
 from runstow.store.errors import ConflictError, RunstowError, describe
+from runstow.store.producers import holds
 from runstow.store.remotes import origin
-from runstow.store.system import locks, progress
+from runstow.store.repository import Repository
+from runstow.store.system import progress, threads
+from runstow.store.system.paths import path_key
 from runstow.store.system.text import shell_word
 from runstow.watcher.agent.maintenance import Maintenance
 from runstow.watcher.agent.scheduler import Scheduler, log
@@ -50,7 +52,12 @@ class StartError(RunstowError):
 
 class Job:
     def __init__(
-        self, root: Root, watch: Watch, folder: str, config: Config, say: Callable[[Outcome], None]
+        self,
+        root: Repository,
+        watch: Watch,
+        folder: str,
+        config: Config,
+        say: Callable[[Outcome], None],
     ) -> None:
         self._root, self._watch, self._folder, self._config, self._say = (
             root,
@@ -62,7 +69,7 @@ class Job:
         outer = os.environ.get(_HELD, "")
         self._mode = Mode(
             True,
-            workers=progress.cores(),
+            workers=threads.cores(),
             min_free=config.min_free,
             inside="" if outer == folder else outer,
             job_folder=folder,
@@ -87,10 +94,10 @@ class Job:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, self._on_signal)
         try:
-            with progress.listening(self._stop_if_signalled), locks.gate(self._folder):
-                if not locks.is_held(self._folder, locks.SUPERVISED):
+            with progress.listening(self._stop_if_signalled), holds.gate(self._folder):
+                if not holds.is_held(self._folder, holds.SUPERVISED):
                     self._require_safe(self._recover(replace(self._mode, ingest=False)), force)
-                hold, supervision = locks.hold(self._folder), locks.supervise(self._folder)
+                hold, supervision = holds.hold(self._folder), holds.supervise(self._folder)
         except progress.Stopped:
             return -self._ended_by
         try:
@@ -137,7 +144,7 @@ class Job:
     def _wind_up(self, job_succeeded: bool) -> None:
         try:
             with suppress(progress.Stopped), progress.listening(self._stop_if_late):
-                with locks.gate(self._folder):
+                with holds.gate(self._folder):
                     self._recover(replace(self._mode, job_succeeded=job_succeeded))
                 self._is_all_stored = True
                 Maintenance(self._root, self._config).wind_up()
@@ -188,7 +195,7 @@ class Job:
         self._pass = Pass(self._root, self._watch, mode, gated=self._folder)
         for outcome in self._pass.run(self._folder):
             outcomes.append(outcome)
-            is_others = outcome.state == "running" and locks.is_held(self._folder, locks.SUPERVISED)
+            is_others = outcome.state == "running" and holds.is_held(self._folder, holds.SUPERVISED)
             if outcome not in self._said and not is_others:
                 self._said.add(outcome)
                 self._say(outcome)
@@ -238,7 +245,7 @@ class Job:
 
     def _has_stray_processes(self) -> bool:
         """Whether the directory is still held, and no other rank's `run` will store after us."""
-        return locks.is_held(self._folder) and not locks.is_held(self._folder, locks.SUPERVISED)
+        return holds.is_held(self._folder) and not holds.is_held(self._folder, holds.SUPERVISED)
 
     def _keep(self, has_ended: threading.Event, wakeup: threading.Event) -> None:
         def stop_if_ended(_: int) -> None:

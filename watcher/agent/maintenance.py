@@ -4,14 +4,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from runstow.store.core import names, objects
-from runstow.store.core.root import GRACE_SECONDS, Root
+from runstow.store.core import objects
+from runstow.store.core.root import GRACE_SECONDS
 from runstow.store.errors import DamageError, RunstowError, describe
 from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
 from runstow.store.maintenance import gc, retention, usage, verify
 from runstow.store.remotes.transfer import Pushed
+from runstow.store.repository import Repository
+from runstow.store.system.paths import is_within
 from runstow.store.system.text import count, show_size
 from runstow.watcher.agent.pusher import Pusher, Remote, RemoteChoice, push_once
 from runstow.watcher.agent.scheduler import Scheduler, log
@@ -26,7 +28,7 @@ _FANS = 256
 class Maintenance:
     """The maintenance of one agent or `run`. It is timed by the monotonic clock."""
 
-    def __init__(self, root: Root, config: Config) -> None:
+    def __init__(self, root: Repository, config: Config) -> None:
         self._root, self._config = root, config
         self._unretained: set[str] | None = None  # None: every ref of its watches, as after a start
         self._unpushed: set[str] = set()
@@ -161,7 +163,7 @@ class Maintenance:
             for ref in (
                 refs.each(root, watch.name) if wanted is None else (Ref(root, n) for n in wanted)
             ):
-                if names.is_within(ref.name, watch.name):
+                if is_within(ref.name, watch.name):
                     with suppress(DamageError):  # gc, below, says which log it is
                         old = list(retention.by_agent(watch.keep_last)(ref))
                         sent = self._without_unpushed(old)
@@ -213,7 +215,7 @@ class Maintenance:
         """Re-hash a 256th of the store, so that all of it has its turn within `scrub_every`."""
         root = self._root
         pause = self._config.scrub_every / _FANS
-        fan, last = root.read_cache("scrub") or (0, 0)
+        fan, last = root.cache("scrub").read() or (0, 0)
         if last != self._scrubbed_at:
             # Another process took the last turn, and only the wall clock can say when.
             age = time.time() - last
@@ -223,7 +225,7 @@ class Maintenance:
             return
         damaged = {
             digest
-            for digest in root.read_cache("damaged") or ()
+            for digest in root.cache("damaged").read() or ()
             if not digest.startswith(f"{fan:02x}")
         }
         for area in objects.AREAS:
@@ -234,7 +236,7 @@ class Maintenance:
         verify.note_damage(root, damaged)
         self._scrubbed_at = time.time()
         self._scrub_due = time.monotonic() + pause
-        root.write_cache("scrub", [(fan + 1) % _FANS, self._scrubbed_at])
+        root.cache("scrub").write([(fan + 1) % _FANS, self._scrubbed_at])
 
     def _pack(self) -> None:
         from runstow.store.packs.packer import Packer

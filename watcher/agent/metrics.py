@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 from prometheus_client import Counter as Total
 
-from runstow.store.core.root import Root
+from runstow.store.repository import Repository
 from runstow.store.system import disk
 from runstow.store.system.text import printable
 from runstow.watcher.agent import status
@@ -49,7 +49,7 @@ def render(state: dict[str, Any]) -> bytes:
     )
 
 
-def write(root: Root, path: str) -> None:
+def write(root: Repository, path: str) -> None:
     text = render(status.status(root))
     with disk.replacing(path, 0o644, sync=False) as sink:
         sink.write(text)

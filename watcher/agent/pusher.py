@@ -6,13 +6,14 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from runstow.store.core.root import Root
 from runstow.store.errors import RunstowError, describe
 from runstow.store.history import refs
 from runstow.store.remotes import origin, places, push_state, transfer
 from runstow.store.remotes.transfer import Pushed
+from runstow.store.repository import Repository
 from runstow.store.system import disk, progress
 from runstow.store.system.text import count, show_size
+from runstow.store.system.versions import FileVersion
 from runstow.watcher.agent.scheduler import log
 
 _LOOK_EVERY_SECONDS = 5
@@ -24,7 +25,7 @@ class Remote(NamedTuple):
     """A remote as it was chosen. Choosing the same URL again may accept another store there."""
 
     url: str
-    version: list[int] | None
+    version: FileVersion | None
 
 
 class RemoteChoice:
@@ -33,7 +34,7 @@ class RemoteChoice:
     An agent's `remote` key holds from its start or reload until `runstow remote` is next used.
     """
 
-    def __init__(self, root: Root, agent_key: str | None) -> None:
+    def __init__(self, root: Repository, agent_key: str | None) -> None:
         self._root, self._agent_key = root, agent_key
         self._version_at_start = origin.recorded_version(root) if agent_key else None
 
@@ -45,7 +46,7 @@ class RemoteChoice:
         origin.require_no_secret(url)
         return Remote(url, version)
 
-    def _url(self, version: list[int] | None) -> str | None:
+    def _url(self, version: FileVersion | None) -> str | None:
         if not self._agent_key:
             return origin.configured(self._root)
         if version == self._version_at_start:
@@ -66,7 +67,7 @@ class _RemoteChanged(progress.Stopped):
     """Ends a push to a remote that is no longer the chosen one."""
 
 
-def push_once(root: Root, remote: Remote, choice: RemoteChoice) -> Pushed | None:
+def push_once(root: Repository, remote: Remote, choice: RemoteChoice) -> Pushed | None:
     """One push, or None if it fails or the remote is changed. A lasting failure is logged once."""
     next_check = 0.0
 
@@ -103,7 +104,7 @@ def push_once(root: Root, remote: Remote, choice: RemoteChoice) -> Pushed | None
     return pushed
 
 
-def _logs_version(root: Root) -> int:
+def _logs_version(root: Repository) -> int:
     statuses = (disk.lstat(ref.path) for ref in refs.each(root, pins=True))
     return hash(tuple((status.st_ino, status.st_size) for status in statuses if status))
 
@@ -111,7 +112,7 @@ def _logs_version(root: Root) -> int:
 class Pusher:
     """A thread that keeps one remote up to date, until it is stopped or the remote is changed."""
 
-    def __init__(self, root: Root, remote: Remote, choice: RemoteChoice) -> None:
+    def __init__(self, root: Repository, remote: Remote, choice: RemoteChoice) -> None:
         self._root, self._remote, self._choice = root, remote, choice
         self._wakeup = threading.Event()
         self._must_stop = threading.Event()

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from runstow.store.core import names
-from runstow.store.core.root import Root
+from runstow.store.repository import Repository
+from runstow.store.system.paths import is_within
 from runstow.watcher.agent.events import Hints
 from runstow.watcher.layouts.findings import Outcome
 from runstow.watcher.layouts.view import Site
@@ -34,7 +34,12 @@ class _Known:
 
 class Scheduler:
     def __init__(
-        self, root: Root, watch: Watch, mode: Mode, scan_every: float, wake: Callable[[], None]
+        self,
+        root: Repository,
+        watch: Watch,
+        mode: Mode,
+        scan_every: float,
+        wake: Callable[[], None],
     ) -> None:
         self.root, self.watch, self.mode, self._wake = root, watch, mode, wake
         self._scan_every = min(scan_every, max(1, watch.stall_after))
@@ -70,9 +75,7 @@ class Scheduler:
             self._said = self.problem
             log.warning("%s: %s", self.watch.path, self._said or "it is watched again")
         for folder in self._hints.take():
-            while folder not in self._known and names.is_within(
-                os.path.dirname(folder), self.watch.path
-            ):
+            while folder not in self._known and is_within(os.path.dirname(folder), self.watch.path):
                 folder = os.path.dirname(folder)
             if known := self._known.get(folder):
                 known.is_hinted = True

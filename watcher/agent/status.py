@@ -5,11 +5,11 @@ from collections import Counter
 from typing import Any
 
 from runstow.store.core import names, objects
-from runstow.store.core.root import Root
 from runstow.store.errors import RunstowError
 from runstow.store.history.refs import Ref
 from runstow.store.maintenance import usage
 from runstow.store.remotes import push_state
+from runstow.store.repository import Repository
 from runstow.store.system import disk, locks
 from runstow.store.system.text import count
 from runstow.watcher import watches
@@ -19,7 +19,7 @@ RUN_STATES = ("ok", "running", "waiting", "attention")
 _SILENT_SECONDS = 120
 
 
-def status(root: Root) -> dict[str, Any]:
+def status(root: Repository) -> dict[str, Any]:
     root.open()
     run_reports = reports.of_runs(root)
     every = repair_history.within(root, "/", [report["path"] for report in run_reports])
@@ -37,7 +37,7 @@ def status(root: Root) -> dict[str, Any]:
         if a["state"] in ("dead", "hung")
     ]
     if damaged := [
-        what for what in root.read_cache("damaged") or () if not _is_put_again(root, what)
+        what for what in root.cache("damaged").read() or () if not _is_put_again(root, what)
     ]:
         problems.append(
             f"the store has damage in {count(len(damaged), 'place')}; run `runstow verify --repair`"
@@ -61,12 +61,12 @@ def status(root: Root) -> dict[str, Any]:
     }
 
 
-def _is_put_again(root: Root, what: str) -> bool:
+def _is_put_again(root: Repository, what: str) -> bool:
     blob = disk.lstat(root.object_path("blobs", what)) if names.is_hash(what) else None
     return bool(blob and objects.is_sealed(blob) and not objects.is_suspect(root, what))
 
 
-def _agent(root: Root, name: str, report: reports.Report) -> dict[str, Any]:
+def _agent(root: Repository, name: str, report: reports.Report) -> dict[str, Any]:
     if locks.is_locked(root.at(f"locks/agent-{name}")):
         state = "hung" if time.time() - report["seen"] > _SILENT_SECONDS else "running"
     else:
@@ -74,7 +74,7 @@ def _agent(root: Root, name: str, report: reports.Report) -> dict[str, Any]:
     return {key: value for key, value in report.items() if key != "stopped"} | {"state": state}
 
 
-def _run(root: Root, report: reports.Report, repairs_made: int) -> dict[str, Any]:
+def _run(root: Repository, report: reports.Report, repairs_made: int) -> dict[str, Any]:
     left = {state: [o for o in report["left"] if o["state"] == state] for state in RUN_STATES}
     if left["attention"]:
         state = "attention"

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from runstow.store.errors import InputError
-from runstow.store.system import disk, locks, progress
+from runstow.store.producers import holds
+from runstow.store.system import disk, progress
+from runstow.store.system.versions import FileVersion
 
 MAX_DEPTH = 100
 
@@ -16,7 +18,7 @@ HELD_PREFIX = ".runstow-held-"
 
 
 def is_own(name: str) -> bool:
-    is_lock = name in (locks.HOLD_FILE, locks.GATE_FILE)
+    is_lock = name in (holds.HOLD_FILE, holds.GATE_FILE)
     return is_lock or name.startswith((disk.TEMP_PREFIX, HELD_PREFIX))
 
 
@@ -80,8 +82,8 @@ class Folder:
         now = self.again()
         return now.dirs != self.dirs or now._versions() != self._versions()
 
-    def _versions(self) -> dict[str, list[int]]:
-        return {name: disk.version(status) for name, status in (self.files | self.others).items()}
+    def _versions(self) -> dict[str, FileVersion]:
+        return {name: FileVersion.of(status) for name, status in (self.files | self.others).items()}
 
     def descend(self) -> Iterator["Folder"]:
         yield self

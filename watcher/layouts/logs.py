@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from runstow.store.core.names import is_within
 from runstow.store.producers import jsonl
 from runstow.store.system import disk
+from runstow.store.system.paths import is_within
 from runstow.store.system.text import count, shell_word
 from runstow.watcher.layouts import loose
 from runstow.watcher.layouts.findings import Edit, Finding, Unit, Write, isolated

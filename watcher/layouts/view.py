@@ -10,10 +10,11 @@ from blake3 import blake3
 
 from runstow.store.core import ingest, objects
 from runstow.store.core.ingest import Member, Plan
-from runstow.store.core.root import Root, path_key
 from runstow.store.errors import RunstowError
 from runstow.store.history.refs import Ref
+from runstow.store.repository import Repository
 from runstow.store.system import disk
+from runstow.store.system.paths import path_key
 from runstow.store.system.text import shell_word
 from runstow.store.tensors.formats import detect
 from runstow.watcher.layouts.findings import Finding, Write
@@ -35,7 +36,12 @@ def digest_of_versions(files: Iterable[tuple[str, os.stat_result | None]]) -> st
 
 class Site:
     def __init__(
-        self, root: Root, watch: Watch, mode: Mode, folder: Folder, journals: repair_history.Index
+        self,
+        root: Repository,
+        watch: Watch,
+        mode: Mode,
+        folder: Folder,
+        journals: repair_history.Index,
     ) -> None:
         self._journals = journals
         self.root, self.watch, self.mode, self.folder = root, watch, mode, folder
@@ -99,7 +105,7 @@ class Site:
 
     @functools.cached_property
     def _memo(self) -> dict[str, list[Any]]:
-        return dict((self.root.read_cache(self._memo_name) or {}).get("memo", {}))
+        return dict((self.root.cache(self._memo_name).read() or {}).get("memo", {}))
 
     @property
     def _memo_name(self) -> str:
@@ -136,7 +142,7 @@ class Site:
 
     def save(self) -> None:
         if self.root.exists() and self._used != self._memo:
-            self.root.open().write_cache(self._memo_name, {"path": self.path, "memo": self._used})
+            self.root.open().cache(self._memo_name).write({"path": self.path, "memo": self._used})
 
     def damage(self, path: str) -> str | None:
         """What the format check holds against a tensor file."""

@@ -12,15 +12,15 @@ from contextlib import suppress
 
 from runstow.store.core import objects
 from runstow.store.core.batch import Batch, adopt
-from runstow.store.core.root import Root
 from runstow.store.errors import RunstowError
+from runstow.store.repository import Repository
 from runstow.store.system import disk, locks
 from runstow.store.system.source import open_file
 from runstow.watcher.recovery import liveness, steps
 from runstow.watcher.recovery.steps import REPAIR_TEMP, BusyFileError, Checked, Step
 
 
-def carry_out(root: Root, due: list[Step], checked: Checked, despite_readers: bool) -> None:
+def carry_out(root: Repository, due: list[Step], checked: Checked, despite_readers: bool) -> None:
     """Each step is durable before the next, except that deletions are synced together.
 
     If a writer turns out to be back, it gets back the files that were already set aside.
@@ -42,7 +42,7 @@ def carry_out(root: Root, due: list[Step], checked: Checked, despite_readers: bo
 
 
 def _carry_out_one(
-    root: Root, step: Step, checked: os.stat_result | None, despite_readers: bool
+    root: Repository, step: Step, checked: os.stat_result | None, despite_readers: bool
 ) -> None:
     path = step["path"]
     steps.require_no_link(path)
@@ -93,7 +93,7 @@ def _is_untouched(renamed: str, checked: os.stat_result) -> bool:
     return steps.is_same_but_renamed(os.lstat(renamed), checked)
 
 
-def _take_away(root: Root, step: Step, checked: os.stat_result) -> None:
+def _take_away(root: Repository, step: Step, checked: os.stat_result) -> None:
     """Move a file into the store, or delete it if its bytes are kept already."""
     path = step["path"]
     held = step.get("held") or disk.temp_beside(path)  # older journals name no such place
@@ -112,7 +112,7 @@ def _take_away(root: Root, step: Step, checked: os.stat_result) -> None:
         raise
 
 
-def _move_into_store(root: Root, path: str, digest: str) -> None:
+def _move_into_store(root: Repository, path: str, digest: str) -> None:
     try:
         adopt(root, path, digest)
     except OSError as error:
@@ -122,14 +122,14 @@ def _move_into_store(root: Root, path: str, digest: str) -> None:
         os.unlink(path)
 
 
-def _copy_into_store(root: Root, path: str) -> str:
+def _copy_into_store(root: Repository, path: str) -> str:
     with Batch(root) as batch, open_file(path) as source:
         node = batch.add_source(source, source.size)
         batch.commit()
     return node.hash
 
 
-def release_held(root: Root, step: Step) -> None:
+def release_held(root: Repository, step: Step) -> None:
     """Put back a file that a killed repair had taken from its place, but not yet into the store."""
     held = step.get("held")
     if not held or not os.path.lexists(held):
@@ -159,7 +159,9 @@ def _replace(step: Step, checked: os.stat_result) -> None:
     os.unlink(temp)
 
 
-def _edit_in_place(root: Root, step: Step, checked: os.stat_result, despite_readers: bool) -> None:
+def _edit_in_place(
+    root: Repository, step: Step, checked: os.stat_result, despite_readers: bool
+) -> None:
     path = step["path"]
     added = objects.read_blob(root, step["added"])
     _require_no_writer(path, checked)
@@ -186,7 +188,7 @@ def _edit_in_place(root: Root, step: Step, checked: os.stat_result, despite_read
         os.close(fd)
 
 
-def _bring_back(root: Root, done: list[Step]) -> None:
+def _bring_back(root: Repository, done: list[Step]) -> None:
     """Return what was set aside to its place, where that is still free. `undo` can do the rest."""
     for step in reversed(done):
         if step["op"] != "remove" or not step["before"] or os.path.lexists(step["path"]):
@@ -198,7 +200,7 @@ def _bring_back(root: Root, done: list[Step]) -> None:
                 _recreate(step["path"], step["before"])
 
 
-def _copy_back(root: Root, path: str, state: Step) -> None:
+def _copy_back(root: Repository, path: str, state: Step) -> None:
     folder = os.path.dirname(path)
     temp = f"{folder}/{REPAIR_TEMP}{disk.random_id()}"
     try:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from runstow.store.errors import InputError
+from runstow.store.producers import holds
 from runstow.store.system import disk, locks, mounts, progress
 from runstow.watcher.layouts.folders import is_own
 from runstow.watcher.recovery import processes
@@ -82,7 +83,7 @@ class Judge:
     def _holder(self, roots: list[str], folders: Listed) -> str:
         around = {folder for root in roots for folder in _ancestors(root)}
         for folder in sorted(around | folders.keys()):
-            if folder != self.inside and locks.is_held(folder):
+            if folder != self.inside and holds.is_held(folder):
                 return f"a job holds {folder}"
         return ""
 
@@ -142,7 +143,7 @@ def is_open_on_this_host(path: str) -> bool:
 
 
 def is_held(path: str) -> bool:
-    return any(map(locks.is_held, [path, *_ancestors(path)]))
+    return any(map(holds.is_held, [path, *_ancestors(path)]))
 
 
 def _ancestors(path: str) -> Iterator[str]:

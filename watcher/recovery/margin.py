@@ -2,13 +2,13 @@
 
 import os
 
-from runstow.store.core.root import Root
+from runstow.store.repository import Repository
 
 LEAST_BYTES = 10**9
 _MAX_SAVES = 1000
 
 
-def note_save(root: Root, path: str, size_bytes: int) -> None:
+def note_save(root: Repository, path: str, size_bytes: int) -> None:
     """Remember the size of the artifact at `path`, if it is large enough to set the margin."""
     saves = _read(root)
     if 2 * size_bytes <= LEAST_BYTES and path not in saves:
@@ -16,10 +16,10 @@ def note_save(root: Root, path: str, size_bytes: int) -> None:
     saves[path] = size_bytes
     existing = [(known, size) for known, size in saves.items() if os.path.lexists(known)]
     existing.sort(key=lambda save: -save[1])
-    root.write_cache("saves", dict(existing[:_MAX_SAVES]))
+    root.cache("saves").write(dict(existing[:_MAX_SAVES]))
 
 
-def margin_bytes(root: Root, min_free: int | None) -> int:
+def margin_bytes(root: Repository, min_free: int | None) -> int:
     if min_free is not None:
         return min_free
     largest_first = _read(root).items()
@@ -27,5 +27,5 @@ def margin_bytes(root: Root, min_free: int | None) -> int:
     return max(2 * largest, LEAST_BYTES)
 
 
-def _read(root: Root) -> dict[str, int]:
-    return dict(root.read_cache("saves") or {})
+def _read(root: Repository) -> dict[str, int]:
+    return dict(root.cache("saves").read() or {})

@@ -7,19 +7,20 @@ checkpoint of that step or a later one.
 import os
 from collections.abc import Iterator
 
+from runstow.store.core import locking
 from runstow.store.core.batch import Batch
-from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
+from runstow.store.repository import Repository
 from runstow.watcher.recovery.repair_history import Repair
 
 # The key in a finding's details that names the ref.
 KEPT_AS = "kept_as"
 
 
-def keep_under_ref(root: Root, repair: Repair) -> None:
+def keep_under_ref(root: Repository, repair: Repair) -> None:
     """Give the folder that a repair has set aside its ref, if the repair asks for one.
 
     Its files are in the store already, so this takes no space. Until the repair is closed, gc
@@ -63,16 +64,16 @@ def _tree_of(batch: Batch, repair: Repair) -> Node:
     return members[os.path.dirname(repair.record["path"])][0]
 
 
-def retire_superseded(root: Root, history: list[Repair], whole_step: int) -> None:
+def retire_superseded(root: Repository, history: list[Repair], whole_step: int) -> None:
     """Retire these refs, where the run now has a whole checkpoint of their step or a later one."""
     for ref, head in _standing(root, history):
         if head.meta["step"] <= whole_step:
             fields = refs.note(f"the run has a whole checkpoint of step {whole_step}", None)
-            with root.keeping():
+            with locking.keeping(root):
                 ref.move("rm", None, fields, expect=head.hash)
 
 
-def _standing(root: Root, history: list[Repair]) -> Iterator[tuple[Ref, Move]]:
+def _standing(root: Repository, history: list[Repair]) -> Iterator[tuple[Ref, Move]]:
     """The refs that still are as their repair made them, and that no person has named since."""
     for repair in history:
         name = repair.record["details"].get(KEPT_AS)

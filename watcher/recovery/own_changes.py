@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from runstow.store.core.root import Root
+from runstow.store.repository import Repository
 from runstow.store.system import disk
+from runstow.store.system.versions import FileVersion
 
 
 class Times(NamedTuple):
@@ -28,7 +29,7 @@ NEVER = Times(0, 0)
 class OwnChanges:
     """Tells file times as they would be without runstow's repairs."""
 
-    def __init__(self, root: Root) -> None:
+    def __init__(self, root: Repository) -> None:
         self._root = root
         self._in_progress: dict[str, Times] = {}
 
@@ -65,13 +66,13 @@ class OwnChanges:
             for path, earlier in self._in_progress.items():
                 status = disk.lstat(path)
                 if status and self._root.exists():
-                    note = {"path": path, "left": disk.version(status), "earlier": earlier}
-                    self._root.write_cache(_note_name(status), note)
+                    note = {"path": path, "left": FileVersion.of(status), "earlier": earlier}
+                    self._root.cache(_note_name(status)).write(note)
             self._in_progress = {}
 
     def _noted(self, status: os.stat_result) -> Times | None:
-        note = self._root.read_cache(_note_name(status))
-        if note and note["left"] == disk.version(status):
+        note = self._root.cache(_note_name(status)).read()
+        if note and tuple(note["left"]) == FileVersion.of(status):
             return Times(*note["earlier"])
         return None
 

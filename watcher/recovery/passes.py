@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 
-from runstow.store.core import names
-from runstow.store.core.root import Root
 from runstow.store.errors import InputError, RunstowError, describe
-from runstow.store.producers import census
-from runstow.store.system import disk, locks, mounts, progress
+from runstow.store.producers import census, holds
+from runstow.store.repository import Repository
+from runstow.store.system import disk, locks, mounts, progress, threads
+from runstow.store.system.paths import is_within
 from runstow.store.system.text import shell_word, show_duration
 from runstow.watcher import layouts, watches
 from runstow.watcher.layouts.findings import (
@@ -39,7 +39,12 @@ class Pass:
     """`gated` is a directory whose gate the caller holds already."""
 
     def __init__(
-        self, root: Root, watch: Watch, mode: Mode, gated: str = "", timer: QuietTimer | None = None
+        self,
+        root: Repository,
+        watch: Watch,
+        mode: Mode,
+        gated: str = "",
+        timer: QuietTimer | None = None,
     ) -> None:
         self.root, self.watch, self.mode, self._gated = root, watch, mode, gated
         self.id = disk.random_id()[:12]
@@ -96,7 +101,7 @@ class Pass:
         folder, claimed = None, set()
         try:
             folder = listing()
-            if _is_foreign(folder) or names.is_within(path, self.root.path):
+            if _is_foreign(folder) or is_within(path, self.root.path):
                 return
             site = self._site(folder)
             claimed = site.claimed
@@ -180,7 +185,7 @@ class Pass:
         with self._own_changes.noting():
             if mounts.mount_of(site.path).is_network:  # there the gate is a file in the directory
                 self._own_changes.expect(site.path)
-            stack.enter_context(locks.gate(site.path, 0 if self.mode.unattended else None))
+            stack.enter_context(holds.gate(site.path, 0 if self.mode.unattended else None))
         return stack
 
     def _act(self, site: Site, units: list[Unit]) -> list[Outcome]:
@@ -190,7 +195,7 @@ class Pass:
         )
         progress.expect(sum(action.size_bytes for action in actions if isinstance(action, Write)))
         workers = min(self.mode.workers, len(busy))
-        results = progress.in_parallel(
+        results = threads.in_parallel(
             lambda unit: self._settle(site, unit, act=True), busy, workers
         )
         return [outcome for result in results for outcome in result]
@@ -307,7 +312,7 @@ class Pass:
     ) -> Outcome:
         def still_safe() -> None:
             for path in {action.path for action in finding.actions}:
-                is_ours = any(names.is_within(earlier, path) for earlier in touched)
+                is_ours = any(is_within(earlier, path) for earlier in touched)
                 if not is_ours and site.has_changed(path):
                     raise BusyFileError(f"{path} changed meanwhile")
             now = self._judge.life_of(unit.roots, unit.own_folder)
@@ -323,7 +328,7 @@ class Pass:
             "newest_ns": life.written_ns,
             "witnesses": repair_history.witnesses_of(site.path, site.files),
         }
-        own = [p for p in site.files if names.is_within(p, finding.path) or p == unit.roots[0]]
+        own = [p for p in site.files if is_within(p, finding.path) or p == unit.roots[0]]
         margin_bytes = 0
         if self.mode.unattended:
             margin_bytes = margin.margin_bytes(self.root, self.mode.min_free)

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 from blake3 import blake3
 
-from runstow.store.core import names
-from runstow.store.core.root import Root
+from runstow.store.core.checksums import Record
 from runstow.store.history import journal
-from runstow.store.history.records import Record
+from runstow.store.repository import Repository
 from runstow.store.system import disk, progress
+from runstow.store.system.paths import is_within
+from runstow.store.system.versions import FileVersion
 from runstow.watcher.layouts.findings import Finding
 from runstow.watcher.recovery.steps import Step
 
@@ -118,16 +119,11 @@ def _origin_of(repair: Repair) -> _Origin:
 
 def _read(path: str) -> Iterator[Repair]:
     """The repairs in one journal, newest first, before any undo is taken into account."""
-    ends: dict[str, Record] = {}
-    for record in journal.read(path):
-        if not isinstance(record, dict):
-            continue
-        if record["op"] != "begin":
-            ends[record["id"]] = record
-            continue
-        end = ends.pop(record["id"], {})
-        left_in = str(end.get("left_in", record["dir"]))
-        yield Repair(record, path, end.get("op", "pending"), end.get("left_as", ""), left_in)
+    for begin, end in journal.repairs_in(path):
+        ending: Record = dict(end or {})
+        left_in = str(ending.get("left_in", begin["dir"]))
+        state = ending.get("op", "pending")
+        yield Repair(dict(begin), path, state, ending.get("left_as", ""), left_in)
 
 
 @functools.lru_cache(maxsize=20_000)
@@ -150,7 +146,7 @@ def _origins_in(path: str, version: tuple[int, ...]) -> dict[_Origin, _Traces]:
 
 def _origins(path: str) -> dict[_Origin, _Traces]:
     status = disk.lstat(path)
-    return _origins_in(path, tuple(disk.version(status))) if status else {}
+    return _origins_in(path, tuple(FileVersion.of(status))) if status else {}
 
 
 class _Search:
@@ -235,7 +231,7 @@ def _around_and_below(folder: str, store: str) -> Iterator[str]:
 
 
 def _moved(path: str, old: str, new: str) -> str:
-    return new + path.removeprefix(old) if names.is_within(path, old) else path
+    return new + path.removeprefix(old) if is_within(path, old) else path
 
 
 def _relocate(repair: Repair, folder: str) -> None:
@@ -291,15 +287,15 @@ def _mark_undone(repairs: list[Repair]) -> None:
             repair.left_in = undo.left_in
 
 
-def has_pending(root: Root, folder: str) -> bool:
+def has_pending(root: Repository, folder: str) -> bool:
     """Whether a repair was begun under this very path, and did not end."""
-    return any(repair.state == "pending" for repair in _read(journal.path_for(root, folder)))
+    return any(repair.state == "pending" for repair in _read(root.journal.path_for(folder)))
 
 
 class Index:
     """Which journals may have a directory's repairs. It is read once, for a whole pass."""
 
-    def __init__(self, root: Root) -> None:
+    def __init__(self, root: Repository) -> None:
         self._root = root
 
     @functools.cached_property
@@ -309,7 +305,7 @@ class Index:
                 return identity_of(origin.path) != origin.identity
             return not os.path.lexists(origin.path)
 
-        return [path for path in journal.paths(self._root) if any(map(has_moved, _origins(path)))]
+        return [path for path in self._root.journal.paths() if any(map(has_moved, _origins(path)))]
 
     def of_site(self, folder: str) -> list[Repair]:
         """The repairs of one directory, under any path that it has had, newest first."""
@@ -320,11 +316,11 @@ class Index:
                 return folder if _is_still_at_its_path(origin, traces) else None
             return search.find(origin, traces)
 
-        own = journal.path_for(self._root, folder)
+        own = self._root.journal.path_for(folder)
         return _gather(sorted({own, *self._of_moved_directories}), locate)
 
 
-def within(root: Root, folder: str, run_folders: Iterable[str] = ()) -> list[Repair]:
+def within(root: Repository, folder: str, run_folders: Iterable[str] = ()) -> list[Repair]:
     """All repairs in or below `folder`, newest first.
 
     Renamed directories are looked for in `folder`; if that is /, only among `run_folders`.
@@ -345,9 +341,9 @@ def within(root: Root, folder: str, run_folders: Iterable[str] = ()) -> list[Rep
 
     def is_inside(repair: Repair) -> bool:
         paths = [repair.record["path"], *(step["path"] for step in repair.steps)]
-        return any(names.is_within(path, folder) for path in paths)
+        return any(is_within(path, folder) for path in paths)
 
-    return [repair for repair in _gather(journal.paths(root), locate) if is_inside(repair)]
+    return [repair for repair in _gather(root.journal.paths(), locate) if is_inside(repair)]
 
 
 def publication(history: list[Repair], path: str, status: os.stat_result) -> Repair | None:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from runstow.store.core.batch import Batch
-from runstow.store.core.root import Root
+from runstow.store.core.checksums import Record
 from runstow.store.errors import RunstowError
-from runstow.store.history import journal, meta
-from runstow.store.history.records import Record
+from runstow.store.history import meta
+from runstow.store.repository import End, Repository
 from runstow.store.system import disk
 from runstow.watcher.layouts.findings import Finding
 from runstow.watcher.recovery import execution, models, repair_history, steps
@@ -24,7 +24,7 @@ _LASTING = (errno.EACCES, errno.EPERM, errno.ENOENT)
 
 
 def perform(
-    root: Root,
+    root: Repository,
     own_changes: OwnChanges,
     finding: Finding,
     header: Record,
@@ -38,7 +38,7 @@ def perform(
     `still_safe` raises if the writer has come back while the new bytes were made ready. A new file
     gets the owner and mode of its `neighbours`.
     """
-    log = journal.path_for(root, header["dir"])
+    log = root.journal.path_for(header["dir"])
     folders = {os.path.dirname(action.path) for action in finding.actions}
     rotated = {f: disk.lstat(f) for f in folders if _ROTATED.fullmatch(os.path.basename(f))}
     times = {folder: status.st_mtime_ns for folder, status in rotated.items() if status}
@@ -67,7 +67,7 @@ def perform(
                     "times_before": {p: t for p, t in times_before.items() if p in lasting},
                 }
                 with batch.committed():
-                    journal.append(root, log, record)
+                    root.journal.begin(log, record)  # type: ignore[arg-type]
             except BaseException:
                 ready.drop_temps()
                 _keep_times(times)
@@ -82,7 +82,7 @@ def perform(
 
 
 def _finish(
-    root: Root, repair: Repair, due: list[Step], checked: Checked, despite_readers: bool
+    root: Repository, repair: Repair, due: list[Step], checked: Checked, despite_readers: bool
 ) -> None:
     try:
         execution.carry_out(root, due, checked, despite_readers)
@@ -93,8 +93,13 @@ def _finish(
     _keep_times(repair.record["folder_times"])
     models.keep_under_ref(root, repair)
     folder = repair.record["dir"]
-    end = {"op": "done", "id": repair.id, "left_as": repair.signature(folder), "left_in": folder}
-    journal.append(root, repair.journal_path, end)
+    end: End = {
+        "op": "done",
+        "id": repair.id,
+        "left_as": repair.signature(folder),
+        "left_in": folder,
+    }
+    root.journal.end(repair.journal_path, end)
     repair.state = "done"
     root.refill_reserve()
 
@@ -105,15 +110,15 @@ def _keep_times(times: dict[str, int]) -> None:
             os.utime(folder, ns=(mtime_ns, mtime_ns), follow_symlinks=False)
 
 
-def abandon(root: Root, repair: Repair) -> None:
+def abandon(root: Repository, repair: Repair) -> None:
     for step in repair.steps:
         execution.release_held(root, step)
         if "temp" in step:
             disk.remove(step["temp"])
-    journal.append(root, repair.journal_path, {"op": "abandoned", "id": repair.id})
+    root.journal.end(repair.journal_path, {"op": "abandoned", "id": repair.id})
 
 
-def resume(root: Root, own_changes: OwnChanges, repair: Repair) -> bool:
+def resume(root: Repository, own_changes: OwnChanges, repair: Repair) -> bool:
     """Finish a repair whose process died, or give it up if the job has moved on since."""
     for step in repair.steps:
         execution.release_held(root, step)
@@ -142,7 +147,9 @@ def resume(root: Root, own_changes: OwnChanges, repair: Repair) -> bool:
     return True
 
 
-def _is_writer_back(root: Root, own_changes: OwnChanges, repair: Repair, due: list[Step]) -> bool:
+def _is_writer_back(
+    root: Repository, own_changes: OwnChanges, repair: Repair, due: list[Step]
+) -> bool:
     life = Judge(root.path, own_changes, single_host=True).life_of(repair.record["unit"])
     states = filter(None, (steps.state_of(step["path"]) for step in due))
     # A step that was cut short may have left its file with the time of that moment.

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from runstow.store.core.root import Root, path_key
+from runstow.store.repository import Repository
 from runstow.store.system import disk
+from runstow.store.system.paths import path_key
 from runstow.watcher.layouts.findings import Artifact, Outcome, Unit
 from runstow.watcher.layouts.view import Site
 from runstow.watcher.recovery import storing
@@ -33,29 +34,31 @@ def of_site(site: Site, units: list[Unit], outcomes: list[Outcome]) -> None:
 def after_finalize(site: Site, outcomes: list[Outcome]) -> None:
     """It has looked at the census layers alone, so the rest of a report stands."""
     name = f"runs/{path_key(site.path)}"
-    if site.root.exists() and (report := site.root.open().read_cache(name)):
+    if site.root.exists() and (report := site.root.open().cache(name).read()):
         others = [item for item in report["left"] if not item["rule"].startswith("census")]
         left = others + [outcome.to_json() for outcome in outcomes if outcome.is_left]
-        site.root.write_cache(name, report | {"left": left})
+        site.root.cache(name).write(report | {"left": left})
 
 
-def write(root: Root, watch: Watch, path: str, outcomes: list[Outcome], facts: Report) -> None:
+def write(
+    root: Repository, watch: Watch, path: str, outcomes: list[Outcome], facts: Report
+) -> None:
     if not root.exists():
         return
     name = f"runs/{path_key(path)}"
-    earlier = root.open().read_cache(name) or {}
+    earlier = root.open().cache(name).read() or {}
     left = [outcome.to_json() for outcome in outcomes if outcome.is_left]
     if left or earlier or "ref" in facts or any(o.state == "repaired" for o in outcomes):
         own = {"path": path, "name": watch.ref(path), "stall_after": watch.stall_after}
-        root.write_cache(name, earlier | facts | own | {"checked": time.time(), "left": left[:100]})
+        root.cache(name).write(earlier | facts | own | {"checked": time.time(), "left": left[:100]})
 
 
-def each(root: Root, kind: str) -> Iterator[tuple[str, Report]]:
+def each(root: Repository, kind: str) -> Iterator[tuple[str, Report]]:
     for name in sorted(disk.list_names(root.at(f"cache/{kind}"))):
-        if not name.startswith(".") and (report := root.read_cache(f"{kind}/{name}")):
+        if not name.startswith(".") and (report := root.cache(f"{kind}/{name}").read()):
             yield name, report
 
 
-def of_runs(root: Root) -> list[Report]:
+def of_runs(root: Repository) -> list[Report]:
     found = (report for _, report in each(root, "runs") if os.path.isdir(report["path"]))
     return sorted(found, key=lambda report: report["name"])

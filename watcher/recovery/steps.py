@@ -4,7 +4,6 @@ A step is a JSON object with the file's state `before` and `after`, where null m
 can be carried out again after a crash, and `undo` reads it backwards.
 """
 
-import errno
 import os
 import stat
 from collections.abc import Iterator
@@ -15,10 +14,11 @@ from blake3 import blake3
 
 from runstow.store.core import objects
 from runstow.store.core.batch import Batch
-from runstow.store.core.root import Root
 from runstow.store.errors import ConflictError, InputError
+from runstow.store.repository import Content, Repository
 from runstow.store.system import disk
 from runstow.store.system.source import FileSource, hash_file, open_file
+from runstow.store.system.versions import FileVersion
 from runstow.watcher.layouts.findings import Action, Discard, Edit, Recreate, SetAside, State, Write
 from runstow.watcher.layouts.folders import HELD_PREFIX
 
@@ -84,12 +84,12 @@ def is_same_version(found: os.stat_result | None, checked: os.stat_result | None
         return os.path.samestat(found, checked)
     if checked.st_nlink > 1:  # setting another of its names aside moves its ctime
         return is_same_but_renamed(found, checked)
-    return disk.version(found) == disk.version(checked)
+    return FileVersion.of(found) == FileVersion.of(checked)
 
 
 def is_same_but_renamed(found: os.stat_result, checked: os.stat_result) -> bool:
     """Like `is_same_version`, without the ctime, which a rename moves."""
-    return disk.version(found)[:3] == disk.version(checked)[:3]
+    return FileVersion.of(found)[:3] == FileVersion.of(checked)[:3]
 
 
 class Preparation:
@@ -141,7 +141,7 @@ class Preparation:
 
     def _save(self, path: str, before: State, may_move: bool) -> bool:
         """Whether the file will be moved into the store. If not, it is copied now."""
-        moved = may_move and _can_move(self._batch.root, path)
+        moved = may_move and Content(self._batch.root).can_adopt(path)
         with open_file(path) as source:
             before["hash"] = hash_file(path) if moved else self._copy(source)
         self.holds.add(before["hash"])
@@ -222,18 +222,6 @@ def _upwards(folder: str) -> Iterator[str]:
         folder = os.path.dirname(folder)
 
 
-def _can_move(root: Root, path: str) -> bool:
-    status = os.lstat(path)
-    if status.st_nlink > 1 or os.geteuid() != status.st_uid:
-        return False
-    # Two mounts of one filesystem share st_dev. The kernel says EXDEV before it seeks the name.
-    try:
-        os.rename(disk.temp_beside(path), root.at("tmp/probe"))
-    except OSError as error:
-        return error.errno == errno.ENOENT and status.st_dev == os.stat(root.path).st_dev
-    return False
-
-
 def set_attributes(target: int | str, like: State) -> None:
     with suppress(PermissionError):  # only root gives files away
         os.chown(target, like["uid"], like["gid"])
@@ -241,7 +229,7 @@ def set_attributes(target: int | str, like: State) -> None:
     os.utime(target, ns=(like["mtime_ns"], like["mtime_ns"]))
 
 
-def progress(root: Root, step: Step) -> str | None:
+def progress(root: Repository, step: Step) -> str | None:
     """Whether a step is "done", or still "due"; None if someone else has changed its file."""
     path = step["path"]
     if is_at(path, step["after"]):
@@ -252,7 +240,7 @@ def progress(root: Root, step: Step) -> str | None:
     return "due" if is_moved_away or is_at(path, step["before"]) else None
 
 
-def _is_half_edited(root: Root, step: Step) -> bool:
+def _is_half_edited(root: Repository, step: Step) -> bool:
     offset, found = step["offset"], state_of(step["path"])
     if not found or not offset <= found.get("size", -1) <= step["after"]["size"]:
         return False

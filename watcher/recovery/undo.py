@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator
 
 from runstow.store.core import objects
-from runstow.store.core.root import Root, path_key
 from runstow.store.errors import ConflictError, ExpiredError, NotFoundError
-from runstow.store.system import disk, locks
+from runstow.store.producers import holds
+from runstow.store.repository import Repository
+from runstow.store.system import disk
+from runstow.store.system.paths import path_key
 from runstow.store.system.text import shell_word
 from runstow.watcher import watches
 from runstow.watcher.layouts.findings import (
@@ -29,7 +31,7 @@ from runstow.watcher.recovery.steps import Step
 from runstow.watcher.settings import Mode
 
 
-def undo(root: Root, folder: str, repair_id: str | None = None) -> Iterator[Outcome]:
+def undo(root: Repository, folder: str, repair_id: str | None = None) -> Iterator[Outcome]:
     folder = os.path.realpath(folder)
     own_changes = OwnChanges(root)
     history = repair_history.within(root.open(), folder)
@@ -37,7 +39,7 @@ def undo(root: Root, folder: str, repair_id: str | None = None) -> Iterator[Outc
     last = history[0].record if history and history[0].state == "pending" else {}
     for repair in history:
         if repair.state == "pending" and repair.record.get("undoes"):
-            with locks.gate(repair.record["dir"]), own_changes.noting():
+            with holds.gate(repair.record["dir"]), own_changes.noting():
                 if repairs.resume(root, own_changes, repair):
                     yield _outcome(repair)
     history = repair_history.within(root, folder)
@@ -52,13 +54,13 @@ def undo(root: Root, folder: str, repair_id: str | None = None) -> Iterator[Outc
         checked |= {step["path"] for step in repair.steps}
     pass_id = disk.random_id()[:12]
     for repair in chosen:
-        with locks.gate(repair.record["dir"]), own_changes.noting():
+        with holds.gate(repair.record["dir"]), own_changes.noting():
             yield from _undo_one(root, own_changes, repair, pass_id, kept_in)
     for path in {repair.record["dir"] for repair in chosen}:  # so that `status` knows
         looking = Pass(
             root,
             watches.around(
-                root, path, (root.read_cache(f"runs/{path_key(path)}") or {}).get("name")
+                root, path, (root.cache(f"runs/{path_key(path)}").read() or {}).get("name")
             ),
             Mode(repair=False, ingest=False),
         )
@@ -95,14 +97,14 @@ def _is_sole_copy(repair: Repair, step: Step, kept_in: dict[str, Repair]) -> boo
     return bool(later and step["op"] == "write" and later.record["time"] >= repair.record["time"])
 
 
-def _reversible(root: Root, repair: Repair, kept_in: dict[str, Repair]) -> list[Step]:
+def _reversible(root: Repository, repair: Repair, kept_in: dict[str, Repair]) -> list[Step]:
     undoable = [step for step in reversed(repair.steps) if step["op"] != "discard"]
     if repair.state == "abandoned":  # the job came back, and what it wrote since is its own
         undoable = [step for step in undoable if steps.progress(root, step)]
     return [step for step in undoable if not _is_sole_copy(repair, step, kept_in)]
 
 
-def _require_unchanged(root: Root, repair: Repair, step: Step) -> None:
+def _require_unchanged(root: Repository, repair: Repair, step: Step) -> None:
     held = step.get("cut") or (step["before"] or {}).get("hash")
     if not steps.progress(root, step):
         old = f"; the bytes that it took out are `runstow cat {held[:16]}`" if held else ""
@@ -116,7 +118,11 @@ def _require_unchanged(root: Root, repair: Repair, step: Step) -> None:
 
 
 def _undo_one(
-    root: Root, own_changes: OwnChanges, repair: Repair, pass_id: str, kept_in: dict[str, Repair]
+    root: Repository,
+    own_changes: OwnChanges,
+    repair: Repair,
+    pass_id: str,
+    kept_in: dict[str, Repair],
 ) -> Iterator[Outcome]:
     record = repair.record
     checked: steps.Checked = {}
@@ -161,7 +167,7 @@ def _outcome(undoing: Repair) -> Outcome:
     return Outcome("repaired", record["path"], record["summary"], "undo", record["undoes"])
 
 
-def _inverse(root: Root, step: Step) -> Action:
+def _inverse(root: Repository, step: Step) -> Action:
     path, before = step["path"], step["before"]
     if step["op"] == "edit":
         return Edit(path, step["offset"], functools.partial(objects.read_blob, root, step["cut"]))

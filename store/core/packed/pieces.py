@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
+from runstow.store.core import checksums
 from runstow.store.core.names import is_hash
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, FormatError, InputError
-from runstow.store.history import records
 from runstow.store.system.source import Source, open_file
 
 BLOCK_BYTES = 1 << 20
@@ -36,7 +36,7 @@ def damaged(digest: str, why: str) -> DamageError:
 
 
 def index_bytes(index: Index) -> bytes:
-    line = records.encode(index._asdict())
+    line = checksums.encode(index._asdict())
     return line + len(line).to_bytes(8, "little")
 
 
@@ -44,7 +44,9 @@ def read_index(source: Source, digest: str) -> Index:
     try:
         length = int.from_bytes(source.read(source.size - 8, 8), "little")
         end = source.size - 8 - length
-        record = records.decode(source.read(end, min(length, records.MAX_LINE_BYTES))[:-1]) or {}
+        record = (
+            checksums.decode(source.read(end, min(length, checksums.MAX_LINE_BYTES))[:-1]) or {}
+        )
         index = Index(*(record[key] for key in Index._fields))
         numbers = [index.size, index.width, *(number for block in index.blocks for number in block)]
         is_sound = (

@@ -14,7 +14,7 @@ from runstow.store.core.packed.pieces import BLOCK_BYTES, Index
 from runstow.store.core.packed.recipes import Recipe
 from runstow.store.core.root import Root
 from runstow.store.errors import FormatError
-from runstow.store.system import progress
+from runstow.store.system import progress, threads
 from runstow.store.system.source import FileSource, check_range, open_file
 
 # Stores that packed on their own and then exchanged pieces can exceed pieces.MAX_BASES.
@@ -115,8 +115,8 @@ class PackedSource:
         length = self.size - offset if length is None else length
         parts = self._parts(offset, length)
         batches = iter(lambda: list(itertools.islice(parts, 8)), [])
-        workers = progress.cores() if length > 8 * BLOCK_BYTES else 1
-        for decoded in progress.in_parallel(self._decode, batches, workers):
+        workers = threads.cores() if length > 8 * BLOCK_BYTES else 1
+        for decoded in threads.in_parallel(self._decode, batches, workers):
             yield from decoded
 
     def close(self) -> None:

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from runstow.store.core import checksums
 from runstow.store.core.names import is_hash
 from runstow.store.core.packed import pieces
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, InputError
-from runstow.store.history import records
 from runstow.store.system.source import read_small
 
 
@@ -26,12 +26,12 @@ class Recipe(NamedTuple):
 
 
 def encode(recipe: Recipe) -> bytes:
-    return records.encode({"hash": recipe.hash, "size": recipe.size, "segments": recipe.segments})
+    return checksums.encode({"hash": recipe.hash, "size": recipe.size, "segments": recipe.segments})
 
 
 def decode(data: bytes, digest: str) -> Recipe:
     try:
-        record = records.decode(data.removesuffix(b"\n")) or {}
+        record = checksums.decode(data.removesuffix(b"\n")) or {}
         recipe = Recipe(record["hash"], [Segment(*segment) for segment in record["segments"]])
         is_sound = recipe.hash == digest and record["size"] == recipe.size
         for piece, offset, length in recipe.segments:
@@ -48,7 +48,7 @@ def decode(data: bytes, digest: str) -> Recipe:
 
 
 def read(root: Root, digest: str) -> Recipe:
-    return decode(read_small(root.object_path("packs", digest), records.MAX_LINE_BYTES), digest)
+    return decode(read_small(root.object_path("packs", digest), checksums.MAX_LINE_BYTES), digest)
 
 
 def pieces_of(root: Root, digest: str, lenient: bool = False) -> set[str]:

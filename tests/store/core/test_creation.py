@@ -7,12 +7,15 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 import faults
 import pytest
 from helpers import cli, contents, put, read, write
 
 from runstow.store import InputError, NotFoundError, Store
+from runstow.store.core import locking, opening
+from runstow.store.core.caches import Cache
 from runstow.store.core.root import Root
 from runstow.store.system import disk, progress
 
@@ -23,7 +26,7 @@ def test_threads_that_share_a_root_make_one_store(in_memory):
 
         def work(index, store=store, start=start):
             start.wait()
-            store._root.write_cache("push", {"url": "s3://b"})
+            Cache[Any](store._root, "push").write({"url": "s3://b"})
             put(store, b"x", f"r{index}")
 
         with ThreadPoolExecutor(6) as pool:
@@ -33,15 +36,15 @@ def test_threads_that_share_a_root_make_one_store(in_memory):
 
 
 def test_nothing_is_written_before_the_store_exists_or_after_it_is_gone(store):
-    store._root.write_cache("push", {})
+    Cache[Any](store._root, "push").write({})
     with pytest.raises(NotFoundError):
-        store._root.lock("gc")
+        locking.lock(store._root, "gc")
     assert not store.path.exists()
     store.init()
     shutil.rmtree(store.path)
-    store._root.write_cache("push", {})
+    Cache[Any](store._root, "push").write({})
     with pytest.raises(NotFoundError, match="gone"):
-        store._root.lock("gc")
+        locking.lock(store._root, "gc")
     assert not store.path.exists()
 
 
@@ -62,7 +65,7 @@ def test_creation_can_be_killed_at_any_step(in_memory, shared):
         with suppress(NotFoundError):
             assert Store(path).ls() == []
         Store(path).init(shared=shared)
-        assert Root(str(path)).open().shared == shared
+        assert opening.open_store(Root(str(path))).shared == shared
         assert read(Store(path), put(Store(path), b"x")) == b"x"
 
     faults.sweep(in_memory, lambda: None, lambda: Store(path).init(shared=shared), check)
@@ -72,7 +75,7 @@ def test_creation_can_be_killed_at_any_step(in_memory, shared):
 @pytest.mark.parametrize("has_folders", [True, False])
 def test_a_store_whose_cache_came_before_its_header_opens(store, command, has_folders):
     store.init()
-    store._root.write_cache("push", {"url": "file:///hub", "behind_since": 1.0})
+    Cache[Any](store._root, "push").write({"url": "file:///hub", "behind_since": 1.0})
     for name in ("store.json", "cache/names-complete"):
         os.unlink(store.path / name)
     if not has_folders:

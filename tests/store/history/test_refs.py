@@ -11,7 +11,7 @@ import pytest
 from helpers import object_path, put, read, rot, write
 
 from runstow.store import ConflictError, DamageError, InputError, NotFoundError, Store
-from runstow.store.history import records
+from runstow.store.core import checksums
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not their targets")
 ODD_NAMES = [
@@ -81,7 +81,9 @@ def test_a_damaged_head_does_not_fall_back(store):
 def test_unknown_fields_are_kept_and_unknown_features_refused(store):
     put(store, b"x", "r")
     record = json.loads((log := store.path / "refs/r.jsonl").read_bytes())
-    log.write_bytes(records.encode({k: v for k, v in record.items() if k != "sum"} | {"later": 1}))
+    log.write_bytes(
+        checksums.encode({k: v for k, v in record.items() if k != "sum"} | {"later": 1})
+    )
     assert store.log("r")[0].to_json()["later"] == 1
     header = json.loads((store.path / "store.json").read_bytes()) | {"features": ["sealed"]}
     write(store.path / "store.json", json.dumps(header))

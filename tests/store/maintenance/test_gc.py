@@ -62,6 +62,7 @@ def test_what_was_resolved_or_removed_lasts_the_grace_period(store, monkeypatch)
         store.gc().objects_removed == 3 and not view.exists() and read(store, pinned) == b"pinned"
     )
     store.rm(pinned[:8])
+    later += DAY + 9
     assert store.gc().objects_removed == 1
 
 

@@ -9,12 +9,14 @@ import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import pytest
 import scenes
-from helpers import agent, cli, cli_json, entries, put, read, rot, wait_for, write
+from helpers import agent, cli, cli_json, entries, put, read, repository, rot, wait_for, write
 
 from runstow.store import RemoteError, Store
+from runstow.store.core.caches import Cache
 from runstow.store.history import refs
 from runstow.store.remotes import disks, origin, transfer
 from runstow.store.system import progress
@@ -44,14 +46,14 @@ def mount():
 
 def save(store, count=1):
     """Add entries to run/w, as the agent would."""
-    root = store._root
+    root = repository(store)
     for _ in range(count):
         node = store._find(put(store, os.urandom(8), "source")).node
         refs.Ref(root, "run/w").move("agent", node, {})
 
 
 def unexpired(store):
-    return sum(not entry.expired for entry in refs.Ref(store._root, "run/w").moves())
+    return sum(not entry.expired for entry in refs.Ref(repository(store), "run/w").moves())
 
 
 @pytest.fixture
@@ -60,7 +62,9 @@ def chores_of(store, run):
 
     def make(**settings):
         watch = Watch("run", str(run), keep_last=1)
-        made.append(Maintenance(store._root, Config([watch], **{"scrub_every": 0} | settings)))
+        made.append(
+            Maintenance(repository(store), Config([watch], **{"scrub_every": 0} | settings))
+        )
         return made[-1]
 
     yield make
@@ -79,7 +83,7 @@ def step_until(maintenance, condition):
 
 
 def push_state(store):
-    return status.status(store._root)["push"] or {}
+    return status.status(repository(store))["push"] or {}
 
 
 @pytest.mark.parametrize("way", ["recorded", "environment", "agent key"])
@@ -90,7 +94,7 @@ def test_retention_waits_for_the_store_that_was_there(
     save(store)
     settings = {"remote": hub} if way == "agent key" else {}
     if way == "recorded":
-        origin.choose(store._root, hub)
+        origin.choose(repository(store), hub)
     if way == "environment":
         monkeypatch.setenv("RUNSTOW_REMOTE", f"file://{hub}/")
     chores_of(**settings).wind_up()
@@ -99,15 +103,15 @@ def test_retention_waits_for_the_store_that_was_there(
         Store(hub).init()
     shutil.rmtree(store.path / "cache")
     if way == "agent key":
-        origin.configure(store._root, hub)  # as at each start
+        origin.configure(repository(store), hub)  # as at each start
     save(store, 2)
     chores_of(**settings).wind_up()
     assert unexpired(store) == 3
     assert Store(hub).ls() == [] if is_replaced else os.listdir("mnt") == []
-    assert "runstow remote " in status.status(store._root)["problems"][0]
+    assert "runstow remote " in status.status(repository(store))["problems"][0]
     mount()
     chores_of(**settings).wind_up()
-    assert unexpired(store) == 1 and not status.status(store._root)["problems"]
+    assert unexpired(store) == 1 and not status.status(repository(store))["problems"]
 
 
 @pytest.mark.parametrize("spelling", ["{}", "{}/", "file://{}", "./mnt/../mnt/hub", "./link/hub"])
@@ -129,7 +133,7 @@ def test_a_one_off_export_can_be_deleted_and_made_again(store, hub, deleted):
     cli("push", "./out/exp")
     shutil.rmtree(deleted)
     assert "a new one is made" in cli("push", "./out/exp").err
-    assert read(Store("out/exp"), "r") == b"x" and origin.configured(store._root) == hub
+    assert read(Store("out/exp"), "r") == b"x" and origin.configured(repository(store)) == hub
 
 
 @pytest.mark.parametrize("command", ["push", "pull"])
@@ -149,7 +153,7 @@ def test_a_one_off_path_on_an_unmounted_disk_has_a_way_out(store, hub):
     assert f"`runstow --store {hub} init`" in cli("push", hub, code=1).err
     cli("--store", hub, "init")
     cli("push", hub)
-    assert origin.configured(store._root) is None
+    assert origin.configured(repository(store)) is None
 
 
 def test_a_store_that_was_a_mount_point_is_not_made_again(store, monkeypatch):
@@ -168,9 +172,9 @@ def test_the_configured_remote_is_no_one_off_when_typed(store, hub, monkeypatch,
     if way == "environment":
         monkeypatch.setenv("RUNSTOW_REMOTE", hub)
     elif way == "agent key":
-        origin.configure(store._root, hub)
+        origin.configure(repository(store), hub)
     else:
-        origin.choose(store._root, "./link/hub" if way == "by a link" else hub)
+        origin.choose(repository(store), "./link/hub" if way == "by a link" else hub)
     cli("push")
     shutil.rmtree(hub)
     if is_replaced:
@@ -181,11 +185,11 @@ def test_the_configured_remote_is_no_one_off_when_typed(store, hub, monkeypatch,
 
 def test_a_push_by_hand_accepts_no_store_for_background_pushes(store, hub):
     put(store, b"x", "r")
-    transfer.push(store._root, hub, unattended=True)
+    transfer.push(repository(store), hub, unattended=True)
     shutil.rmtree(hub)
     cli("push", hub)
     with pytest.raises(RemoteError, match="has the id"):
-        transfer.push(store._root, hub, unattended=True)
+        transfer.push(repository(store), hub, unattended=True)
 
 
 @pytest.mark.parametrize("is_same_disk", [False, True])
@@ -228,10 +232,12 @@ def test_a_remote_of_the_first_version_is_not_made_anew(store, hub, chores_of, w
     os.unlink(store.path / "remotes.json")
     write(store.path / "remote.json", json.dumps({"url": hub}))
     if was_pushed:
-        store._root.write_cache("push", {"url": hub, "pushed": time.time(), "behind_since": None})
+        Cache[Any](repository(store), "push").write(
+            {"url": hub, "pushed": time.time(), "behind_since": None}
+        )
     unmount()
     for _ in range(2):
-        origin.configure(store._root, hub)
+        origin.configure(repository(store), hub)
         chores_of().wind_up()
         shutil.rmtree(store.path / "cache")
     assert os.listdir("mnt") == [] and unexpired(store) == 2
@@ -252,7 +258,7 @@ def test_a_remote_of_the_first_version_is_remembered_when_it_is_met(store, hub):
 
 def test_only_a_person_makes_a_store_in_a_directory_that_is_not_there(store, hub, chores_of):
     save(store, 2)
-    origin.choose(store._root, f"{hub}/deep/store")
+    origin.choose(repository(store), f"{hub}/deep/store")
     chores_of().wind_up()
     assert os.listdir("mnt") == [] and unexpired(store) == 2
     assert "runstow push" in push_state(store)["error"]
@@ -275,11 +281,11 @@ def test_a_disk_that_goes_in_the_middle_of_a_push_gets_no_store(store, hub):
 @pytest.mark.parametrize("name", ["remote.json", "remotes.json"])
 def test_damaged_settings_keep_retention_waiting(store, hub, chores_of, name):
     save(store, 2)
-    origin.choose(store._root, hub)
+    origin.choose(repository(store), hub)
     write(store.path / name, "[")
     chores_of().wind_up()
     assert unexpired(store) == 2
-    origin.choose(store._root, hub)
+    origin.choose(repository(store), hub)
     chores_of().wind_up()
     assert unexpired(store) == 1
 
@@ -288,21 +294,21 @@ def test_a_ref_that_is_held_back_keeps_its_entries(store, hub, chores_of):
     save(store, 3)
     digest = store.hash("run/w@{1}")
     rot(store.path / "blobs" / digest[:2] / digest)
-    origin.choose(store._root, hub)
+    origin.choose(repository(store), hub)
     chores_of().wind_up()
     assert unexpired(store) == 3
 
 
 def test_what_one_remote_has_does_not_count_for_the_next(store, hub, chores_of):
     save(store)
-    origin.choose(store._root, hub)
+    origin.choose(repository(store), hub)
     maintenance = chores_of()
     step_until(maintenance, lambda: push_state(store).get("pushed"))
-    origin.choose(store._root, f"{hub}-2/store")
+    origin.choose(repository(store), f"{hub}-2/store")
     save(store)
     step_until(maintenance, lambda: push_state(store).get("error"))
     assert unexpired(store) == 2 and len(Store(hub).log("run/w")) == 1
-    origin.choose(store._root, None)  # in the middle of the backoff
+    origin.choose(repository(store), None)  # in the middle of the backoff
     step_until(maintenance, lambda: unexpired(store) == 1)
     assert not push_state(store)
 
@@ -310,7 +316,7 @@ def test_what_one_remote_has_does_not_count_for_the_next(store, hub, chores_of):
 @pytest.mark.parametrize("is_last_turn", [False, True], ids=["agent", "end of run"])
 def test_a_push_under_way_follows_a_new_remote(store, hub, chores_of, monkeypatch, is_last_turn):
     save(store, 2)
-    origin.choose(store._root, hub)
+    origin.choose(repository(store), hub)
     real_push, has_ended = transfer.push, threading.Event()
 
     def push_for_ever_to_the_old(root, url, **more):
@@ -351,11 +357,11 @@ def test_the_agents_key_holds_until_the_command_changes_it_and_again_after_a_rel
 
 
 def test_an_agent_without_the_key_takes_back_only_its_own_remote(store, hub):
-    origin.configure(store._root, hub, "/etc/a.toml")
-    origin.configure(store._root, None, "/etc/b.toml")
-    assert origin.configured(store._root) == hub
-    origin.configure(store._root, None, "/etc/a.toml")
-    assert origin.configured(store._root) is None
+    origin.configure(repository(store), hub, "/etc/a.toml")
+    origin.configure(repository(store), None, "/etc/b.toml")
+    assert origin.configured(repository(store)) == hub
+    origin.configure(repository(store), None, "/etc/a.toml")
+    assert origin.configured(repository(store)) is None
 
 
 @pytest.fixture
@@ -380,7 +386,7 @@ def test_an_entry_waits_for_its_push_and_no_longer_whatever_the_clock_does(
 ):
     set_clock(-2 * HOUR)
     save(store)
-    origin.choose(store._root, hub)
+    origin.choose(repository(store), hub)
     set_clock(0)
     maintenance = chores_of()
     step_until(maintenance, lambda: push_state(store).get("pushed"))
@@ -406,7 +412,7 @@ def test_the_scrub_keeps_its_pace_when_the_clock_is_set(
     def fan_after(elapsed):
         monkeypatch.setattr(time, "monotonic", lambda: start + elapsed)
         maintenance.step([], is_idle=True)
-        return store._root.read_cache("scrub")[0]
+        return Cache[Any](repository(store), "scrub").read()[0]
 
     assert fan_after(0) == 1
     set_clock(seconds)

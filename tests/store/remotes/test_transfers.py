@@ -32,10 +32,10 @@ from runstow.store import (
     RemoteError,
     Store,
 )
-from runstow.store.history import records
+from runstow.store.core import checksums
 from runstow.store.remotes import endpoints
 from runstow.store.remotes.bucket import Bucket
-from runstow.store.system import progress
+from runstow.store.system import progress, threads
 
 pytestmark = pytest.mark.xdist_group("s3")
 
@@ -181,7 +181,9 @@ def test_a_remotes_names_write_nothing_outside_the_store(store, bucket, tmp_path
     del record["sum"]
     _raw(bucket).put(
         f"logs/{endpoints.key_of('r')}/abc.{record['time'].replace(':', '-')}.jsonl",
-        records.encode({"store": "abc"} | record | ({} if "store" in forged else {"store": "abc"})),
+        checksums.encode(
+            {"store": "abc"} | record | ({} if "store" in forged else {"store": "abc"})
+        ),
     )
     assert Store("b").pull(bucket, refs_only=True).problems
     assert sorted(os.listdir(tmp_path)) == ["b", "store"] and not list(Path("b").glob("peers/**/*"))
@@ -232,7 +234,7 @@ def test_an_interrupted_pull_repeats_no_finished_blob(store, url):
 
 def test_more_than_1000_objects_under_one_prefix(bucket):
     raw, names = _raw(bucket), [f"ab{number:062x}" for number in range(1100)]
-    list(progress.in_parallel(lambda name: raw.put(f"blobs/ab/{name}", b""), names, 8))
+    list(threads.in_parallel(lambda name: raw.put(f"blobs/ab/{name}", b""), names, 8))
     assert Bucket(bucket).hashes("blobs", "ab") == set(names)
 
 

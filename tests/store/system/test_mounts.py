@@ -1,6 +1,7 @@
 import pytest
 
-from runstow.store.system import locks, mounts
+from runstow.store.producers import holds
+from runstow.store.system import mounts
 
 
 @pytest.mark.parametrize(
@@ -8,8 +9,8 @@ from runstow.store.system import locks, mounts
 )
 def test_a_filesystem_is_shared_unless_it_is_known_to_be_local(run, monkeypatch, kind):
     monkeypatch.setattr(mounts, "mount_of", lambda _: mounts.Mount(kind, frozenset()))
-    with locks.gate(str(run)):
-        assert (run / locks.GATE_FILE).exists()
+    with holds.gate(str(run)):
+        assert (run / holds.GATE_FILE).exists()
 
 
 @pytest.mark.parametrize(
@@ -17,5 +18,5 @@ def test_a_filesystem_is_shared_unless_it_is_known_to_be_local(run, monkeypatch,
 )
 def test_a_local_filesystem_gets_no_lock_files(run, monkeypatch, kind):
     monkeypatch.setattr(mounts, "mount_of", lambda _: mounts.Mount(kind, frozenset()))
-    with locks.gate(str(run)):
+    with holds.gate(str(run)):
         assert not list(run.iterdir())

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from helpers import (
     object_path,
     put,
     recover,
+    repository,
     rot,
     versions,
     wait_for,
@@ -33,6 +35,7 @@ from scenes import NPZ, WRECKS
 from watchdog import events as kinds
 
 from runstow.store import InputError
+from runstow.store.core.caches import Cache
 from runstow.store.system import disk, progress
 from runstow.watcher.agent import config, events
 from runstow.watcher.agent.daemon import Agent
@@ -139,7 +142,7 @@ def test_it_scrubs_packs_and_writes_metrics(run, store):
     rot(object_path(store, put(store, b"rotten 54", "old")))
     packable = put(store, bytes(200_000), "zeros")
     put(store, b"head", "zeros")
-    store._root.write_cache("scrub", [int(store.hash("old")[:2], 16), 0])
+    Cache[Any](repository(store), "scrub").write([int(store.hash("old")[:2], 16), 0])
     settings = 'pack = true\nmetrics_file = "m.prom"\nscan_every = "1s"'
 
     def metrics():
@@ -228,7 +231,7 @@ def scheduler(run, store):
     """Its periodic scan is far off, so only an event or a rescan can find a file."""
     watch = Watch("run", str(run), stall_after=9999)
     scheduler = Scheduler(
-        store._root.create(), watch, Mode(unattended=True, min_free=0), 9999, lambda: None
+        repository(store).create(), watch, Mode(unattended=True, min_free=0), 9999, lambda: None
     )
     scheduler.step()
     yield scheduler

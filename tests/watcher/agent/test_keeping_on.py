@@ -10,10 +10,11 @@ import time
 import numpy as np
 import pytest
 import scenes
-from helpers import RUNSTOW, background, cli, entries, left, recover, wait_for, write
+from helpers import RUNSTOW, background, cli, entries, left, recover, repository, wait_for, write
 from scenes import WRECKS
 
 from runstow.store import ConflictError, Store
+from runstow.store.core import locking
 from runstow.store.tensors.formats import detect
 from runstow.watcher import layouts, watches
 from runstow.watcher.agent.job import Job
@@ -25,11 +26,11 @@ from runstow.watcher.settings import Config, Mode, Watch
 def test_a_sparse_file_sets_no_margin(run, store):
     np.lib.format.open_memmap(run / "huge.npy", "w+", np.uint8, (900 * 10**9,))
     recover(run, min_free=None)
-    assert margin.margin_bytes(store._root, None) == margin.LEAST_BYTES
+    assert margin.margin_bytes(repository(store), None) == margin.LEAST_BYTES
 
 
 def test_the_margin_follows_the_largest_save_that_still_exists(run, store):
-    root = store._root.create()
+    root = repository(store).create()
     for name, size_bytes in (("a", 9 * 10**9), ("b", 4 * 10**9)):
         margin.note_save(root, str(write(run / name, "")), size_bytes)
     assert margin.margin_bytes(root, None) == 18 * 10**9
@@ -52,7 +53,9 @@ def test_a_layout_that_fails_stops_no_other_and_starts_no_job(run, store, monkey
     assert "a fault in a layout" in outcome.text and outcome.blocks_resume
     assert not (run / "checkpoint-10").exists() and entries(store, "run/checkpoints")
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    job = Job(store._root, watches.around(store._root, str(run)), str(run), Config(), print)
+    job = Job(
+        repository(store), watches.around(repository(store), str(run)), str(run), Config(), print
+    )
     with pytest.raises(ConflictError, match="not started"):
         job.run(["touch", "started"])
     assert not os.path.exists("started")
@@ -83,7 +86,7 @@ def test_a_token_dataset_of_another_kind_stops_nothing_beside_it(run, store):
 def scheduler(run, store):
     watch = Watch("run", str(run), stall_after=9999, abandon_after=9999)
     mode = Mode(unattended=True, min_free=0)
-    scheduler = Scheduler(store._root.create(), watch, mode, 9999, lambda: None)
+    scheduler = Scheduler(repository(store).create(), watch, mode, 9999, lambda: None)
     scheduler.step()
     yield scheduler
     scheduler.stop()
@@ -142,7 +145,7 @@ def test_what_a_job_saves_on_sigterm_is_stored_and_pushed_however_long_it_takes(
     cli("remote", hub.path)
     with _saving_on_sigterm(run) as process:
         process.stdout.readline()
-        with store._root.open().lock("agent-entry"):  # as a slow disk would
+        with repository(store).open().lock("agent-entry"):  # as a slow disk would
             process.terminate()
             assert "signal again" in process.stderr.readline()
             with pytest.raises(subprocess.TimeoutExpired):
@@ -153,7 +156,7 @@ def test_what_a_job_saves_on_sigterm_is_stored_and_pushed_however_long_it_takes(
 
 def test_a_second_signal_stops_it_and_it_says_what_it_left(run, store):
     store.init()
-    with _saving_on_sigterm(run) as process, store._root.lock("agent-entry"):
+    with _saving_on_sigterm(run) as process, locking.lock(repository(store), "agent-entry"):
         process.stdout.readline()
         process.terminate()
         process.stderr.readline()

@@ -8,7 +8,7 @@ import scenes
 from helpers import RUNSTOW, background, cli, cli_json, entries, left, recover, wait_for, write
 from scenes import WRECKS
 
-from runstow.store.system import locks
+from runstow.store.producers import holds
 
 
 def test_it_recovers_before_and_after_and_passes_the_status(run, store):
@@ -64,7 +64,7 @@ def test_the_hold_lasts_as_long_as_the_job(run):
         WRECKS["glued_tail"](run)
         assert left(recover(run, writer_gone=True))[0].state == "running"
         process.stdin.close()
-        wait_for(lambda: not locks.is_held(str(run)))
+        wait_for(lambda: not holds.is_held(str(run)))
 
 
 def test_of_eight_ranks_one_recovers_and_all_see_it_done(run):
@@ -103,7 +103,7 @@ def test_entries_expire_only_after_they_are_pushed(run, store, tmp_path):
 
 def test_a_run_within_a_run_recovers_but_an_orphans_directory_is_refused(run):
     WRECKS["glued_tail"](run / "a")
-    hold = locks.hold(str(run / "a"))
+    hold = holds.hold(str(run / "a"))
     assert "holds" in cli("run", run / "a", "--", "true", code=125).err
     os.close(hold)
     assert (

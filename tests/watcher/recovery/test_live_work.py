@@ -129,15 +129,14 @@ def test_its_own_changes_to_a_folder_restart_no_wait(run, store, monkeypatch, ki
 
 
 def _after_the_journal(monkeypatch, act):
-    append = journal.append
+    begin = journal.Journal.begin
 
-    def append_then_act(root, path, record):
-        append(root, path, record)
-        if record["op"] == "begin":
-            monkeypatch.setattr(journal, "append", append)
-            act()
+    def begin_then_act(*arguments):
+        begin(*arguments)
+        monkeypatch.setattr(journal.Journal, "begin", begin)
+        act()
 
-    monkeypatch.setattr(journal, "append", append_then_act)
+    monkeypatch.setattr(journal.Journal, "begin", begin_then_act)
 
 
 def _after_the_last_check(monkeypatch, path, act):

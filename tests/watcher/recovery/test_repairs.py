@@ -23,7 +23,8 @@ from helpers import (
 from scenes import NPZ, WRECKS
 
 from runstow.store import ConflictError
-from runstow.store.system import locks, mounts, progress
+from runstow.store.producers import holds
+from runstow.store.system import mounts, progress
 
 each_wreck = pytest.mark.parametrize("build", WRECKS.values(), ids=WRECKS)
 
@@ -79,7 +80,7 @@ def test_undo_brings_everything_back_and_it_stays(run, store, build):
 def test_nothing_is_repaired_in_a_held_directory(run, build):
     build(run)
     before = versions(run)
-    hold = locks.hold(str(run.parent))
+    hold = holds.hold(str(run.parent))
     assert {outcome.state for outcome in left(recover(run, writer_gone=True))} == {"running"}
     os.close(hold)
     assert versions(run) == before

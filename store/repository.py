@@ -1,0 +1,199 @@
+"""The store as runstow's own watcher, writers and commands use it. It is not public.
+
+They go through this module, `upkeep` and `pushing`, and never into the store's folders.
+"""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from runstow.store import api
+from runstow.store.api import Store
+from runstow.store.core import batch, ingest, locking, names, objects, opening, reserve
+from runstow.store.core.batch import Batch
+from runstow.store.core.caches import Cache
+from runstow.store.core.checksums import Record
+from runstow.store.core.ingest import ChangedError, Member, Plan
+from runstow.store.core.root import Root
+from runstow.store.core.trees import Node
+from runstow.store.history import meta, publishing, refs, search
+from runstow.store.history.entry import Move
+from runstow.store.history.journal import Begin, End, FileState, Journal, Step, repairs_in
+from runstow.store.history.publishing import NewEntry, Published
+from runstow.store.history.refs import Ref
+from runstow.store.history.refs import note as entry_fields
+from runstow.store.system import disk, locks
+from runstow.store.system.clock import SYSTEM_CLOCK, Clock
+from runstow.store.system.source import Source
+
+__all__ = [
+    "Batch",
+    "Begin",
+    "Cache",
+    "ChangedError",
+    "Content",
+    "End",
+    "FileState",
+    "Journal",
+    "Member",
+    "Move",
+    "NewEntry",
+    "Node",
+    "Plan",
+    "Published",
+    "Record",
+    "Ref",
+    "Repository",
+    "Step",
+    "entry_fields",
+    "meta",
+    "names",
+    "repairs_in",
+    "root_of",
+]
+_T = TypeVar("_T")
+
+
+class Content:
+    """Stored bytes, by their hashes."""
+
+    def __init__(self, root: Root) -> None:
+        self._root = root
+
+    def kind_of(self, digest: str) -> str | None:
+        """Either "file" or "tree", or None if the store lacks it."""
+        return objects.kind_of(self._root, digest)
+
+    def intact_file(self, digest: str) -> Node | None:
+        """The stored file, if it is here and all of its bytes are right."""
+        if not objects.is_intact(self._root, "file", digest):
+            return None
+        return objects.node_of(self._root, digest)
+
+    def read(self, digest: str) -> Iterator[bytes]:
+        """A file's blocks. If they are damaged, it raises before the last one."""
+        return objects.read_blob(self._root, digest)
+
+    def open(self, digest: str) -> AbstractContextManager[Source]:
+        return objects.open_blob(self._root, digest)
+
+    def hash_when_stored(self, path: str, status: os.stat_result) -> str | None:
+        """The hash that `path` had when it was stored with this inode, size and mtime."""
+        return ingest.noted(self._root, path, status)
+
+    def hash_of_folder(self, path: str) -> str:
+        """The hash that a folder would have with its symlinks followed. Stores nothing."""
+        return search.identify(self._root, path, follow_links=True).hash
+
+    def batch(self) -> Batch:
+        """For content that the repair journal will name, and no ref."""
+        return Batch(self._root)
+
+    def can_adopt(self, path: str) -> bool:
+        """Whether a file can be renamed into the store, which takes no space."""
+        status = os.lstat(path)
+        if status.st_nlink > 1 or os.geteuid() != status.st_uid:
+            return False
+        # Two mounts of one filesystem share st_dev. The kernel says EXDEV before it seeks the name.
+        try:
+            os.rename(disk.temp_beside(path), self._root.at("tmp/probe"))
+        except OSError as error:
+            return error.errno == errno.ENOENT and status.st_dev == os.stat(self._root.path).st_dev
+        return False
+
+    def adopt(self, path: str, digest: str) -> None:
+        """Rename a file, whose hash is known, into the store."""
+        batch.adopt(self._root, path, digest)
+
+
+class Repository(Root):
+    """One store: its refs, content, repair journal, caches, settings and locks."""
+
+    def __init__(self, path: str | None = None, clock: Clock = SYSTEM_CLOCK) -> None:
+        super().__init__(path, clock)
+        self._root: Root = self
+        self.content = Content(self._root)
+        self.journal = Journal(self._root)
+
+    @classmethod
+    def of(cls, store: Store) -> "Repository":
+        """The inner interface of a `Store` that a program has passed in."""
+        root = api.root_of(store)
+        return cls(None if root.is_default else root.path, root.clock)
+
+    def exists(self) -> bool:
+        return opening.exists(self._root)
+
+    def open(self) -> "Repository":
+        opening.open_store(self._root)
+        return self
+
+    def create(self) -> "Repository":
+        """Open the store, making it first if it isn't there."""
+        opening.create(self._root)
+        return self
+
+    def ref(self, name: str) -> Ref:
+        """A ref, which need not exist yet. Reading it needs an open store."""
+        return Ref(self._root, name)
+
+    def refs(self, prefix: str = "") -> Iterator[Ref]:
+        return refs.each(self._root, prefix)
+
+    def publish(
+        self,
+        path: str,
+        entry: NewEntry,
+        plan: Member | Plan | None = None,
+        margin_bytes: int | None = None,
+    ) -> Published:
+        """Store a file or a folder durably, and move a ref to it."""
+        return publishing.publish(self._root, path, entry, plan, margin_bytes)
+
+    def publish_built(self, build: Callable[[Batch], Node], entry: NewEntry) -> Published:
+        return publishing.publish_built(self._root, build, entry)
+
+    def retire(self, head: Move, message: str) -> None:
+        """Remove the ref of `head`, unless it has moved on to other content."""
+        with locking.keeping(self._root):
+            self.ref(head.ref).move("rm", None, entry_fields(message, None), expect=head.hash)
+
+    def cache(self, name: str) -> Cache[Any]:
+        """A cache, for the one module that owns it and gives it a type."""
+        return Cache(self._root, name)
+
+    def setting_path(self, name: str) -> str:
+        return self._root.at(name)
+
+    def write_setting(self, name: str, data: bytes) -> None:
+        """Replace a small file in the store durably, also on a full disk."""
+
+        def write() -> None:
+            with disk.replacing(self._root.at(name), self._root.log_mode) as sink:
+                sink.write(data)
+
+        self.even_if_full(write)
+
+    def lock(self, name: str, *, wait: float | None = None) -> AbstractContextManager[object]:
+        return locking.lock(self._root, name, wait=wait)
+
+    def is_locked(self, name: str) -> bool:
+        return locks.is_locked(self._root.at(f"locks/{name}"))
+
+    def remove_lock(self, name: str) -> None:
+        """Delete the file of a lock that nobody will take again."""
+        disk.remove(self._root.at(f"locks/{name}"))
+
+    def even_if_full(self, write: Callable[[], _T]) -> _T:
+        """Run a small, repeatable write; on a full disk, give up the store's reserve for it."""
+        return reserve.even_if_full(self._root, write)
+
+    def refill_reserve(self) -> None:
+        reserve.refill(self._root)
+
+
+def root_of(repository: Repository) -> Root:
+    """For `upkeep` and `pushing`, the store's other two entry points."""
+    return repository._root
