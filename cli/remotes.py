@@ -1,20 +1,17 @@
 """push, pull and remote."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 import click
 
 from runstow.cli import options, output
 from runstow.cli.options import command, json_option, ref_argument
-from runstow.store.remotes import origin
+from runstow.store import pushing
+from runstow.store.pushing import Transferred
 from runstow.store.system.text import count, show_size
 
-if TYPE_CHECKING:
-    from runstow.store.remotes.content import Transferred
 
-
-def _print(verb: str, result: "Transferred", as_json: bool) -> None:
+def _print(verb: str, result: Transferred, *, as_json: bool) -> None:
     if as_json:
         output.json_lines([dataclasses.asdict(result)])
     else:
@@ -35,7 +32,7 @@ def push(url: str | None, prefix: str, as_json: bool) -> None:
     """
     with output.progress_bar("pushing"):
         result = options.store().push(url, prefix)
-    _print("pushed", result, as_json)
+    _print("pushed", result, as_json=as_json)
 
 
 @command("pull s3://bucket/runstow runs/gpt", "pull s3://bucket/runstow --refs-only")
@@ -47,7 +44,7 @@ def pull(url: str | None, prefix: str, refs_only: bool, as_json: bool) -> None:
     """Copy refs and content from object storage or another store."""
     with output.progress_bar("pulling"):
         result = options.store().pull(url, prefix, refs_only=refs_only)
-    _print("pulled", result, as_json)
+    _print("pulled", result, as_json=as_json)
 
 
 @command("remote s3://bucket/runstow", "remote --unset")
@@ -63,9 +60,11 @@ def remote(url: str | None, unset: bool) -> None:
     if url and unset:
         raise click.UsageError("give a URL or --unset, not both")
     if url or unset:
-        origin.choose(options.root(), url)
-    elif found := origin.configured(options.root()):
-        origin.require_no_secret(found)
+        pushing.choose(options.root(), url)
+        return
+    found = pushing.configured(options.root())
+    if found:
+        pushing.require_no_secret(found)
         output.line(found)
     else:
         output.say("no remote is configured")

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from runstow.store.maintenance.gc import Collected
     from runstow.store.maintenance.verify import Verified
     from runstow.store.packs.packer import Packed
-    from runstow.store.remotes.content import Transferred
+    from runstow.store.remotes.results import Transferred
 
 PathLike = str | os.PathLike[str]
 _T = TypeVar("_T")

@@ -19,7 +19,8 @@ from runstow.store.core import checksums
 from runstow.store.core.batch import Batch
 from runstow.store.errors import InputError, NotFoundError, RemoteError
 from runstow.store.remotes import endpoints, origin
-from runstow.store.remotes.endpoints import Receiver, Versions
+from runstow.store.remotes.endpoints import Receiver
+from runstow.store.remotes.keys import Versions, key_of, readable_key
 from runstow.store.remotes.uploads import Upload
 from runstow.store.system import disk, progress, threads
 from runstow.store.system.source import Source, check_range, open_file
@@ -128,7 +129,7 @@ class Bucket:
                 yield from ((item["path"], item["size"]) for item in page)
 
     def versions(self, prefix: str) -> Versions:
-        start, found = "logs/" + (endpoints.readable_key(prefix) if prefix else ""), Versions()
+        start, found = "logs/" + (readable_key(prefix) if prefix else ""), Versions()
         logs: dict[tuple[str, str], list[str]] = {}
         for path, _ in self._list(start.rpartition("/")[0]):
             if (match := _LOG.fullmatch(path)) and path.startswith(start):
@@ -161,7 +162,7 @@ class Bucket:
         self, name: str, store: str, old: str | None, lines: list[bytes], needs: set[str]
     ) -> None:
         """Each version of a log has its own key, so a slow push can't undo a quick one."""
-        key, time = endpoints.key_of(name), (checksums.decode(lines[-1][:-1]) or {})["time"]
+        key, time = key_of(name), (checksums.decode(lines[-1][:-1]) or {})["time"]
         path, size = f"logs/{key}/{store}.{time.replace(':', '-')}.jsonl", sum(map(len, lines))
         if old:
             with open_file(old) as source:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 
 from runstow.store.core import objects, trees
 from runstow.store.core.packed import pieces, recipes
@@ -10,18 +9,11 @@ from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, FormatError, NotFoundError, describe
 from runstow.store.remotes import endpoints
 from runstow.store.remotes.endpoints import Endpoint, Receiver, StoreEndpoint
+from runstow.store.remotes.results import Transferred
 from runstow.store.system import progress, threads
 
 WORKERS = 4
 _GROUP_OBJECTS, _GROUP_BYTES = 32, 4 << 20
-
-
-@dataclass
-class Transferred:
-    objects: int = 0
-    bytes: int = 0
-    records: int = 0
-    problems: list[str] = field(default_factory=list)
 
 
 class Copier:

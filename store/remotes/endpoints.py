@@ -1,7 +1,6 @@
 """What a transfer needs from either of its ends, and a store as such an end."""
 
 import os
-import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -22,16 +21,14 @@ from runstow.store.errors import (
 from runstow.store.history import records, refs
 from runstow.store.history.refs import Ref
 from runstow.store.remotes import origin, places
+from runstow.store.remotes.keys import Versions, key_of
 from runstow.store.system import disk
-from runstow.store.system.paths import is_within, path_key
+from runstow.store.system.paths import is_within
 from runstow.store.system.source import FileSource, Source, digest_of, open_file
 from runstow.store.system.text import shell_word
 
 # Takes an area, a hash, the object's bytes, and for a piece, its base.
 Receiver = Callable[[str, str, Source, str | None], None]
-# For each ref's key and each store's id, the time of that log's last record.
-Versions = dict[str, dict[str, str]]
-_KEY_CHARS = 200
 
 
 class Endpoint(Protocol):
@@ -57,16 +54,6 @@ class Endpoint(Protocol):
     def open(self, area: str, digest: str) -> closing[Source]: ...
 
     def receiving(self) -> AbstractContextManager[Receiver]: ...
-
-
-def readable_key(name: str) -> str:
-    """A name in characters that every back end takes. It keeps prefixes, and may collide."""
-    name = f"_pins{name}" if name.startswith("/") else name
-    return re.sub(r"[^A-Za-z0-9._=/-]|(?<![^/])\.", "_", name)[:_KEY_CHARS]
-
-
-def key_of(name: str) -> str:
-    return f"{readable_key(name).rstrip('/')}/{path_key(name)}"
 
 
 def last_record(path: str | None) -> checksums.Record | None:

@@ -151,8 +151,9 @@ class Origin:
         return self._opened
 
     def _copier(self) -> "Copier":
-        from runstow.store.remotes.content import Copier, Transferred
+        from runstow.store.remotes.content import Copier
         from runstow.store.remotes.endpoints import StoreEndpoint
+        from runstow.store.remotes.results import Transferred
 
         return Copier(self._end, StoreEndpoint(self._root), Transferred())
 

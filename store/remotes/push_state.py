@@ -1,60 +1,89 @@
-"""How far the configured remote is behind, for `status`. Retention doesn't rely on it."""
+"""How far the configured remote is behind, for `status`. Retention doesn't rely on it.
 
-import time
+This module owns the cache `push`.
+"""
+
 from contextlib import suppress
-from typing import Any
+from typing import TypedDict
 
 from runstow.store.core.caches import Cache
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError
 from runstow.store.remotes import origin, places
-from runstow.store.system import disk
 
 
-def read(root: Root) -> dict[str, Any]:
-    """`url`, `behind_since`, `error`, and `pushed`: when the last complete push began.
+class PushState(TypedDict, total=False):
+    """The outcome of the pushes to one remote. Times are seconds since 1970."""
 
-    It is empty before the first push to a remote, and after that remote was unset.
-    """
-    state = dict(Cache[Any](root, "push").read() or {})
+    url: str
+    # When the first push since the last complete one began. None if the last one was complete.
+    behind_since: float | None
+    error: str | None
+    # When the last complete push began.
+    pushed: float
+    # Only in the cache: whether the store recorded this remote at the time of writing.
+    is_recorded: bool
+
+
+def _cache(root: Root) -> Cache[PushState]:
+    return Cache(root, "push")
+
+
+def read(root: Root) -> PushState | None:
+    """None before the first push to a remote, and after that remote was unset."""
+    state = _cache(root).read()
+    if not state:
+        return None
     was_recorded = state.pop("is_recorded", False)
     if was_recorded and not _is_recorded(root, state["url"]):
-        return {}
+        return None
     return state
 
 
+def _read_for(root: Root, url: str) -> PushState | None:
+    """The state, if it is about `url`."""
+    state = read(root)
+    if state and places.is_same(state.get("url"), url):
+        return state
+    return None
+
+
 def begin(root: Root, url: str) -> float:
+    """Note that a push to `url` begins. Returns the time, to be passed to `end`."""
     origin.require_no_secret(url)
-    state, now = read(root), time.time()
-    if not places.is_same(state.get("url"), url):
-        state = {"url": url}
-    _write(root, state | {"behind_since": state.get("behind_since") or now})
+    state = _read_for(root, url) or PushState(url=url)
+    now = root.clock.now()
+    state["behind_since"] = state.get("behind_since") or now
+    _write(root, state)
     return now
 
 
 def end(root: Root, url: str, started: float, problem: str | None) -> None:
-    state = read(root)
-    if not places.is_same(state.get("url"), url):
-        return  # the remote was changed meanwhile
+    """Note how a push has ended, unless the remote was changed meanwhile."""
+    state = _read_for(root, url)
+    if state is None:
+        return
     state["error"] = problem
     if not problem:
-        state |= {"behind_since": None, "pushed": started}
+        state["behind_since"] = None
+        state["pushed"] = started
     _write(root, state)
 
 
 def forget(root: Root, url: str) -> None:
     """Drop the state of pushes to `url`, which is no longer the remote."""
-    if places.is_same(read(root).get("url"), url):
+    if _read_for(root, url):
         with suppress(OSError):
-            disk.remove(root.at("cache/push"))
+            _cache(root).remove()
 
 
-def _write(root: Root, state: dict[str, Any]) -> None:
-    Cache[Any](root, "push").write(state | {"is_recorded": _is_recorded(root, state["url"])})
+def _write(root: Root, state: PushState) -> None:
+    state["is_recorded"] = _is_recorded(root, state["url"])
+    _cache(root).write(state)
 
 
 def _is_recorded(root: Root, url: str) -> bool:
     with suppress(DamageError):
-        setting = origin.recorded(root)
-        return setting is not None and places.is_same(setting.url, url)
+        recorded = origin.recorded(root)
+        return recorded is not None and places.is_same(recorded.url, url)
     return False

@@ -14,8 +14,10 @@ from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref, Spans
 from runstow.store.remotes import endpoints, places, push_state
-from runstow.store.remotes.content import WORKERS, Copier, Transferred
-from runstow.store.remotes.endpoints import Endpoint, StoreEndpoint, Versions
+from runstow.store.remotes.content import WORKERS, Copier
+from runstow.store.remotes.endpoints import Endpoint, StoreEndpoint
+from runstow.store.remotes.keys import Versions, key_of
+from runstow.store.remotes.results import Pushed, Transferred
 from runstow.store.system import disk, threads
 
 _REFS_AT_ONCE = 256
@@ -31,18 +33,6 @@ class _News(NamedTuple):
     lines: list[bytes]
     moves: list[Move]
     expiries: list[checksums.Record]
-
-
-class Pushed(NamedTuple):
-    """What a push sent, and up to which record the remote now has each log and its content."""
-
-    sent: Transferred
-    arrived: Versions
-
-    def covers(self, move: Move) -> bool:
-        """Whether the remote has this entry. Times rise within a log, whatever the clock does."""
-        last_time = self.arrived.get(endpoints.key_of(move.ref), {}).get(move.store, "")
-        return bool(move.record["time"] <= last_time)
 
 
 def push(root: Root, url: str, prefix: str = "", unattended: bool = False) -> Pushed:
@@ -79,7 +69,7 @@ def pull(
 ) -> Transferred:
     local, theirs = StoreEndpoint(root), remote.versions(prefix)
     if exact:
-        theirs = {key: stores for key, stores in theirs.items() if key == endpoints.key_of(prefix)}
+        theirs = {key: stores for key, stores in theirs.items() if key == key_of(prefix)}
     if refs_only and theirs:
         with disk.replacing(root.at("partial"), root.log_mode):
             pass
@@ -147,9 +137,7 @@ class _Transfer:
             if not new or not new[0]["ref"].startswith(self._prefix):
                 return None
             name = Ref.recorded(self._local.root, new[0]["ref"]).name
-            if endpoints.key_of(name) != key or any(
-                (r["ref"], r.get("store")) != (name, store) for r in new
-            ):
+            if key_of(name) != key or any((r["ref"], r.get("store")) != (name, store) for r in new):
                 raise DamageError("its records are of another ref or store")
         except (ConflictError, DamageError, InputError) as error:
             self._result.problems.append(f"{key.rpartition('/')[0]}: {describe(error)}")
@@ -181,7 +169,7 @@ class _Transfer:
             if failed:
                 why = copier.failed[failed[0].hash or ""]
                 self._result.problems.append(f"{name} is held back: {why}; {_WAY_OUT}")
-                self.held_back.add(endpoints.key_of(name))
+                self.held_back.add(key_of(name))
             for news in by_name[name]:
                 if not set(failed) & set(news.moves):
                     arrived = {

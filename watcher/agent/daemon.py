@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
 
+from runstow.store import pushing
 from runstow.store.errors import InputError, RunstowError, describe
-from runstow.store.remotes import origin
 from runstow.store.repository import Repository
 from runstow.store.system import disk, locks, progress
 from runstow.store.system.paths import path_key
@@ -111,7 +111,7 @@ class Agent:
         if Repository(config.store).path != self.root.path:
             raise InputError("store: a running agent can't change it; restart the agent")
         watches.record(self.root, config.watches, self._owner)
-        origin.configure(self.root, config.remote, self._owner)
+        pushing.record_agent_key(self.root, config.remote, self._owner)
         for scheduler in self._schedulers:
             scheduler.stop()
         self._maintenance.stop()

@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from types import FrameType
 
+from runstow.store import pushing
 from runstow.store.errors import ConflictError, RunstowError, describe
 from runstow.store.producers import holds
-from runstow.store.remotes import origin
 from runstow.store.repository import Repository
 from runstow.store.system import progress, threads
 from runstow.store.system.paths import path_key
@@ -162,7 +162,7 @@ class Job:
             command = f"runstow recover {shell_word(self._folder)} --writer-gone"
             log.warning("stopped early; %s; run `%s`", what, command)
         with suppress(RunstowError):
-            if origin.configured(self._root):
+            if pushing.configured(self._root):
                 log.warning("stopped early; not all is pushed; run `runstow push`")
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:

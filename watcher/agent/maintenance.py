@@ -11,7 +11,7 @@ from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
 from runstow.store.maintenance import gc, retention, usage, verify
-from runstow.store.remotes.transfer import Pushed
+from runstow.store.pushing import Pushed
 from runstow.store.repository import Repository
 from runstow.store.system.paths import is_within
 from runstow.store.system.text import count, show_size

@@ -4,11 +4,11 @@ import time
 from collections import Counter
 from typing import Any
 
+from runstow.store import pushing
 from runstow.store.core import names, objects
 from runstow.store.errors import RunstowError
 from runstow.store.history.refs import Ref
 from runstow.store.maintenance import usage
-from runstow.store.remotes import push_state
 from runstow.store.repository import Repository
 from runstow.store.system import disk, locks
 from runstow.store.system.text import count
@@ -42,7 +42,7 @@ def status(root: Repository) -> dict[str, Any]:
         problems.append(
             f"the store has damage in {count(len(damaged), 'place')}; run `runstow verify --repair`"
         )
-    push = push_state.read(root) or None
+    push: dict[str, Any] | None = dict(pushing.state(root) or {}) or None
     if push:
         behind_since = push.get("behind_since")
         push["lag_seconds"] = max(0, time.time() - behind_since) if behind_since else 0

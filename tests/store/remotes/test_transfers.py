@@ -33,7 +33,7 @@ from runstow.store import (
     Store,
 )
 from runstow.store.core import checksums
-from runstow.store.remotes import endpoints
+from runstow.store.remotes import keys
 from runstow.store.remotes.bucket import Bucket
 from runstow.store.system import progress, threads
 
@@ -180,7 +180,7 @@ def test_a_remotes_names_write_nothing_outside_the_store(store, bucket, tmp_path
     record = json.loads((store.path / "refs/r.jsonl").read_bytes()) | forged
     del record["sum"]
     _raw(bucket).put(
-        f"logs/{endpoints.key_of('r')}/abc.{record['time'].replace(':', '-')}.jsonl",
+        f"logs/{keys.key_of('r')}/abc.{record['time'].replace(':', '-')}.jsonl",
         checksums.encode(
             {"store": "abc"} | record | ({} if "store" in forged else {"store": "abc"})
         ),

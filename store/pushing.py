@@ -1,0 +1,141 @@
+"""Remotes as runstow's own watcher and commands use them. It is not public."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from runstow.store.errors import RunstowError
+from runstow.store.history import refs
+from runstow.store.remotes import origin, places, push_state
+from runstow.store.remotes.origin import require_no_secret
+from runstow.store.remotes.push_state import PushState
+from runstow.store.remotes.results import Pushed, Transferred
+from runstow.store.repository import Repository, root_of
+from runstow.store.system import disk, progress
+from runstow.store.system.versions import FileVersion
+
+__all__ = [
+    "PushState",
+    "Pushed",
+    "Remote",
+    "RemoteChoice",
+    "Transferred",
+    "choose",
+    "configured",
+    "logs_version",
+    "record_agent_key",
+    "require_no_secret",
+    "state",
+]
+_CHECK_CHOICE_EVERY_SECONDS = 0.25
+
+
+def configured(repository: Repository) -> str | None:
+    """The remote's URL: $RUNSTOW_REMOTE, or else the one that the store records."""
+    return origin.configured(root_of(repository))
+
+
+def record_agent_key(repository: Repository, url: str | None, agent_config: str = "") -> None:
+    """Record an agent's `remote` key. Without one, take back what that same agent recorded."""
+    origin.configure(root_of(repository), url, agent_config)
+
+
+def choose(repository: Repository, url: str | None) -> None:
+    """Record a person's choice of remote, or of none, and accept whatever store is there now."""
+    origin.choose(root_of(repository), url)
+
+
+def state(repository: Repository) -> PushState | None:
+    """How far the remote is behind. None before the first push to it, and once it is unset."""
+    return push_state.read(root_of(repository))
+
+
+def logs_version(repository: Repository) -> int:
+    """A number that changes whenever this store adds a record to any ref."""
+    versions = []
+    for ref in refs.each(root_of(repository), pins=True):
+        status = disk.lstat(ref.path)
+        if status:
+            versions.append((status.st_ino, status.st_size))
+    return hash(tuple(versions))
+
+
+class Remote(NamedTuple):
+    """A remote as it was chosen. Choosing the same URL again may accept another store there."""
+
+    url: str
+    version: FileVersion | None
+
+
+class _RemoteChanged(progress.Stopped):
+    """Ends a push to a remote that is no longer the chosen one."""
+
+
+class RemoteChoice:
+    """Which remote to push to, as people change it under a running agent or `run`.
+
+    An agent's `remote` key holds from its start or reload until `runstow remote` is next used.
+    """
+
+    def __init__(self, repository: Repository, agent_key: str | None) -> None:
+        self._root = root_of(repository)
+        self._agent_key = agent_key
+        self._version_at_start = origin.recorded_version(self._root) if agent_key else None
+
+    def current(self) -> Remote | None:
+        """The remote that is chosen now, if any. It raises if the setting can't be used."""
+        version = origin.recorded_version(self._root)
+        url = self._url(version)
+        if url is None:
+            return None
+        require_no_secret(url)
+        return Remote(url, version)
+
+    def _url(self, version: FileVersion | None) -> str | None:
+        if not self._agent_key:
+            return origin.configured(self._root)
+        if version == self._version_at_start:
+            return self._agent_key
+        recorded = origin.recorded(self._root)
+        if recorded is None:
+            return None
+        is_another_agents = recorded.agent_config is not None
+        return self._agent_key if is_another_agents else recorded.url
+
+    def is_still(self, remote: Remote) -> bool:
+        """Whether `remote` is the chosen one. It is not if the setting can't be read."""
+        with suppress(OSError, RunstowError):
+            return self.current() == remote
+        return False
+
+    def push(self, remote: Remote) -> Pushed | None:
+        """Push all refs unattended, and record the outcome for `status`.
+
+        Returns None, also in the middle of the push, once `remote` is no longer the chosen one.
+        """
+        from runstow.store.remotes import transfer
+
+        clock = self._root.clock
+        next_check = 0.0
+
+        def stop_if_changed(_size_bytes: int) -> None:
+            nonlocal next_check
+            now = clock.monotonic()
+            if now >= next_check:
+                next_check = now + _CHECK_CHOICE_EVERY_SECONDS
+                if not self.is_still(remote):
+                    raise _RemoteChanged
+
+        if not self.is_still(remote):
+            return None
+        try:
+            with progress.listening(stop_if_changed):
+                return transfer.push_and_report(self._root, remote.url, unattended=True)
+        except _RemoteChanged:
+            self._forget_state_unless_chosen_again(remote.url)
+            return None
+
+    def _forget_state_unless_chosen_again(self, url: str) -> None:
+        with suppress(OSError, RunstowError):
+            chosen = self.current()
+            if chosen is None or not places.is_same(chosen.url, url):
+                push_state.forget(self._root, url)
