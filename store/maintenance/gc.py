@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from runstow.store.core import caches, locking, names, objects, reserve, scratch, views
 from runstow.store.core.packed import pieces, recipes
-from runstow.store.core.root import Root
+from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.errors import DamageError
 from runstow.store.history import journal, refs
 from runstow.store.history.entry import Move
@@ -43,6 +43,12 @@ def collect(
 ) -> Collected:
     with locking.lock(root, "gc"):  # another's sweep would look like damage to this one's marking
         return _collect(root, rule, prefix, grace_seconds, dry_run)
+
+
+def collect_garbage(root: Root) -> Collected:
+    """Do what `runstow gc` does without options."""
+    rule = retention.by_hand(keep_last=None, keep_within=None, grace_seconds=GRACE_SECONDS)
+    return collect(root, rule, "", GRACE_SECONDS)
 
 
 def _collect(

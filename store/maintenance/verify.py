@@ -6,14 +6,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 from runstow.store.core import locking, objects, scratch, views
-from runstow.store.core.caches import Cache
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.history import search
+from runstow.store.maintenance import damage
 from runstow.store.maintenance.reachability import Marks
 from runstow.store.system import disk, threads
 from runstow.store.system.text import shell_word
@@ -114,7 +113,7 @@ def verify(root: Root) -> tuple[Verified, Marks]:
     for ref in marks.headless:
         why = f"its newest entry is lost; choose one with `runstow tag {shell_word(ref.name)} HASH`"
         result.problems.append(Problem("missing", "head", ref.name, why))
-    note_damage(root, damaged := {problem.what for problem in result.problems})
+    damage.note(root, damaged := {problem.what for problem in result.problems})
     for digest in set(disk.list_names(root.at("cache/suspects"))) - damaged:
         disk.remove(root.at(f"cache/suspects/{digest}"))
     result.bytes += sum(
@@ -123,11 +122,6 @@ def verify(root: Root) -> tuple[Verified, Marks]:
         if (s := disk.lstat(root.object_path("pieces", d)))
     )
     return result, marks
-
-
-def note_damage(root: Root, damaged: set[str]) -> None:
-    if damaged or Cache[Any](root, "damaged").read():
-        Cache[Any](root, "damaged").write(sorted(damaged))
 
 
 def _groups(

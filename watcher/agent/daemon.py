@@ -82,7 +82,10 @@ class Agent:
         if self._must_reload:
             self._reload()
         due = min(scheduler.step() for scheduler in self._schedulers)
-        self._maintenance.step(self._schedulers, is_idle=due > time.monotonic() + 0.5)
+        for scheduler in self._schedulers:
+            self._maintenance.note_stored(scheduler.stored)
+            scheduler.stored.clear()
+        self._maintenance.step(is_idle=due > time.monotonic() + 0.5)
         has_scanned = self._reported_scans != [
             scheduler.last_scan for scheduler in self._schedulers
         ]

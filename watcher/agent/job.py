@@ -275,7 +275,9 @@ class Job:
             while True:
                 wakeup.clear()
                 due = scheduler.step()
-                maintenance.step([scheduler], is_idle=False)
+                maintenance.note_stored(scheduler.stored)
+                scheduler.stored.clear()
+                maintenance.step(is_idle=False)
                 progress.advance()
                 if wakeup.wait(max(0.02, min(due - time.monotonic(), 1))):
                     progress.advance()

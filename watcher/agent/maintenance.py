@@ -1,88 +1,197 @@
-"""What an agent does besides patrolling: retention, scrubbing, packing, pushing and metrics."""
+"""When an agent or `run` applies retention, scrubs, packs, pushes and writes its metrics.
 
+This module only schedules. The store does the work, through `Upkeep`.
+"""
+
+import logging
+import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
-from runstow.store.core import objects
-from runstow.store.core.root import GRACE_SECONDS
 from runstow.store.errors import DamageError, RunstowError, describe
-from runstow.store.history import refs
-from runstow.store.history.entry import Move
-from runstow.store.history.refs import Ref
-from runstow.store.maintenance import gc, retention, usage, verify
 from runstow.store.pushing import Pushed
-from runstow.store.repository import Repository
-from runstow.store.system.paths import is_within
+from runstow.store.repository import Move, Repository
+from runstow.store.system.clock import Clock
 from runstow.store.system.text import count, show_size
+from runstow.store.upkeep import SCRUB_SHARES, Upkeep
 from runstow.watcher.agent.pusher import Pusher, Remote, RemoteChoice, push_once
-from runstow.watcher.agent.scheduler import Scheduler, log
 from runstow.watcher.recovery import margin
 from runstow.watcher.settings import Config
 
-# Work whose cost grows with the store may take this share of the time.
-_SHARE = 0.02
-_FANS = 256
+log = logging.getLogger("runstow")
+
+_HOUR_SECONDS = 3600
+_RETRY_SECONDS = 60
+# Nothing announces that the remote was changed or that a push has ended, so `step` looks.
+_POLL_SECONDS = 0.5
+# A task's cost grows with the store. These are the shares of a core that it may take when it is
+# asked for again and again, and when it only runs by the clock.
+_CPU_SHARE_ON_REQUEST = 0.02
+_CPU_SHARE_BY_THE_CLOCK = 0.002
+_LONGEST_REST_SECONDS = 600
+_LEAST_LOGGED_BYTES = 1 << 20
+
+
+class _Task:
+    """Work that recurs. A failure is logged once, and the work is tried again until it succeeds."""
+
+    def __init__(
+        self, name: str, work: Callable[[], None], every_seconds: float, clock: Clock
+    ) -> None:
+        self._name = name
+        self._work = work
+        self._every_seconds = every_seconds
+        self._clock = clock
+        self._scheduled = 0.0
+        self._resting_until = 0.0
+        self.problem = ""
+
+    @property
+    def due(self) -> float:
+        """When it is to run next, on the monotonic clock."""
+        return max(self._scheduled, self._resting_until)
+
+    def request(self) -> None:
+        """Make it due as soon as it has rested from its last run."""
+        self._scheduled = 0.0
+
+    def run(self) -> None:
+        cpu_at_start = time.thread_time()
+        has_succeeded = self._attempt()
+        cpu_seconds = time.thread_time() - cpu_at_start
+        interval_seconds = self._every_seconds if has_succeeded else _RETRY_SECONDS
+        now = self._clock.monotonic()
+        self._scheduled = now + max(interval_seconds, cpu_seconds / _CPU_SHARE_BY_THE_CLOCK)
+        self._resting_until = now + min(_LONGEST_REST_SECONDS, cpu_seconds / _CPU_SHARE_ON_REQUEST)
+
+    def _attempt(self) -> bool:
+        try:
+            self._work()
+        except Exception as error:
+            problem = f"{self._name} fails: {describe(error)}"
+            if problem != self.problem:
+                log.warning("%s", problem)
+            self.problem = problem
+            return False
+        if self.problem:
+            log.info("%s works again", self._name)
+        self.problem = ""
+        return True
 
 
 class Maintenance:
-    """The maintenance of one agent or `run`. It is timed by the monotonic clock."""
+    """The maintenance of one agent or `run`.
 
-    def __init__(self, root: Repository, config: Config) -> None:
-        self._root, self._config = root, config
-        self._unretained: set[str] | None = None  # None: every ref of its watches, as after a start
-        self._unpushed: set[str] = set()
-        self._choice = RemoteChoice(root, config.remote)
-        self._remote: Remote | None = None
-        self._remote_problem = ""
-        # A push that has just ended. It serves one turn of retention, since a remote can be lost.
-        self._pushed: Pushed | None = None
-        self._due = dict.fromkeys(["retention", "scrub", "pack", "metrics"], 0.0)
-        self._not_before = dict(self._due)
-        self._failures: dict[str, str] = {}
-        self._too_large = ""
-        self._scrubbed_at: float | None = None  # by the wall clock, as the cache has it
-        self._scrub_due = 0.0
-        self._pusher: Pusher | None = None
+    One thread calls `step`. Any thread may call `note_stored` and `problems`.
+    """
+
+    def __init__(self, repository: Repository, config: Config) -> None:
+        self._repository = repository
+        self._config = config
+        self._clock = repository.clock
+        self._upkeep = Upkeep(repository)
+        # This says whether the last step has changed `problems`.
         self.has_news = False
 
+        self._inbox: set[str] = set()
+        self._inbox_lock = threading.Lock()
+        # After a start, retention looks at every ref once, and from then on at those that changed.
+        self._has_seen_all_refs = False
+        self._changed_refs: set[str] = set()
+        self._unpushed_refs: set[str] = set()
+        self._size_problem = ""
+
+        self._choice = RemoteChoice(repository, config.remote)
+        self._remote: Remote | None = None
+        self._remote_problem = ""
+        self._pusher: Pusher | None = None
+        # A push that has just ended serves one turn of retention only, since a remote can be lost.
+        self._pushed: Pushed | None = None
+
+        scrub_seconds = min(60, config.scrub_every / SCRUB_SHARES)
+        metrics_seconds = min(15, config.scan_every)
+        self._retention_task = _Task("retention", self._retain, _HOUR_SECONDS, self._clock)
+        self._scrub_task = _Task("scrub", self._scrub, scrub_seconds, self._clock)
+        self._pack_task = _Task("pack", self._pack, _HOUR_SECONDS, self._clock)
+        self._metrics_task = _Task("metrics", self._write_metrics, metrics_seconds, self._clock)
+
     def problems(self) -> list[str]:
-        return [
-            *filter(None, [self._too_large, self._remote_problem]),
-            *(f"{k} fails: {why}" for k, why in self._failures.items()),
-        ]
+        """What is wrong now, for `status`."""
+        problems = [self._size_problem, self._remote_problem]
+        problems += [task.problem for task in self._tasks(is_idle=True)]
+        return [problem for problem in problems if problem]
+
+    def note_stored(self, refs: set[str]) -> None:
+        """Have the next step deal with these refs' new entries. The set is copied."""
+        with self._inbox_lock:
+            self._inbox |= refs
+
+    def step(self, *, is_idle: bool) -> float:
+        """Do what is due, and return the monotonic time at which to call again.
+
+        Scrubbing and packing wait for a step with `is_idle`.
+        """
+        problems_before = self.problems()
+        self._follow_remote()
+        self._tend_pusher()
+        self._take_stored()
+        tasks = self._tasks(is_idle=is_idle)
+        for task in tasks:
+            if self._clock.monotonic() >= task.due:
+                task.run()
+        self.has_news = self.problems() != problems_before
+        next_poll = self._clock.monotonic() + _POLL_SECONDS
+        return min(next_poll, *(task.due for task in tasks))
 
     def stop(self) -> None:
-        if self._pusher:
-            self._pusher.stop()
-            self._pusher = None
+        """Stop pushing in the background. A later step starts it again."""
+        pusher = self._pusher
+        self._pusher = None
+        if pusher:
+            pusher.stop()
 
-    def step(self, schedulers: list[Scheduler], is_idle: bool) -> None:
-        config, before = self._config, self.problems()
+    def wind_up(self) -> None:
+        """Push, and then apply retention. This is for `run`, which has no later step."""
+        if not self._repository.exists():
+            return
+        self._repository.open()
         self._follow_remote()
-        if self._remote and not (self._pusher and self._pusher.is_alive()):
-            self._pusher = Pusher(self._root, self._remote, self._choice)
-        pushed = self._pusher.take_result() if self._pusher else None
-        if pushed and self._unpushed:
-            self._pushed = pushed
-            self._due["retention"] = 0
-        for scheduler in schedulers:
-            if scheduler.stored:
-                self._unretained = (
-                    None if self._unretained is None else self._unretained | scheduler.stored
-                )
-                scheduler.stored.clear()
-                self._due |= {"retention": 0, "pack": 0, "metrics": 0}
-                if self._pusher:
-                    self._pusher.nudge()
-        self._if_due("retention", 3600, self._retain)
-        if is_idle and config.scrub_every:
-            self._if_due("scrub", min(60, config.scrub_every / _FANS), self._scrub)
-        if is_idle and config.pack:
-            self._if_due("pack", 3600, self._pack)
-        if config.metrics_file:
-            self._if_due("metrics", min(15, config.scan_every), self._write_metrics)
-        self.has_news = self.problems() != before
+        self.stop()
+        while self._remote:
+            remote = self._remote
+            self._pushed = push_once(self._repository, remote, self._choice)
+            self._follow_remote()
+            if self._remote == remote:
+                break
+        has_all_arrived = self._pushed is not None and not self._pushed.sent.problems
+        if self._remote_problem or (self._remote and not has_all_arrived):
+            log.warning("not all is pushed; run `runstow push`")
+        self._take_stored()
+        self._retention_task.run()
+
+    def _tasks(self, *, is_idle: bool) -> list[_Task]:
+        """The tasks that may run, in their order."""
+        tasks = [self._retention_task]
+        if is_idle and self._config.scrub_every:
+            tasks.append(self._scrub_task)
+        if is_idle and self._config.pack:
+            tasks.append(self._pack_task)
+        if self._config.metrics_file:
+            tasks.append(self._metrics_task)
+        return tasks
+
+    def _take_stored(self) -> None:
+        """Ask for all the work that new entries bring."""
+        with self._inbox_lock:
+            stored = self._inbox
+            self._inbox = set()
+        if not stored:
+            return
+        self._changed_refs |= stored
+        for task in (self._retention_task, self._pack_task, self._metrics_task):
+            task.request()
+        if self._pusher:
+            self._pusher.nudge()
 
     def _follow_remote(self) -> None:
         """Notice that the remote was set, changed or unset, and forget all about the old one."""
@@ -92,7 +201,7 @@ class Maintenance:
         except (OSError, RunstowError) as error:
             remote = None
             problem = f"pushing fails: {describe(error)}"
-        if (remote, problem) == (self._remote, self._remote_problem):
+        if remote == self._remote and problem == self._remote_problem:
             return
         if problem:
             log.warning("%s", problem)
@@ -104,152 +213,106 @@ class Maintenance:
         self._remote = remote
         self._remote_problem = problem
         self._pushed = None
-        self._due["retention"] = 0
+        self._retention_task.request()
 
-    def wind_up(self) -> None:
-        """Push, then apply retention: for `run`, which has no later turn."""
-        if not self._root.exists():
+    def _tend_pusher(self) -> None:
+        """Keep a pusher running, and pass its result to the retention that waits for one."""
+        if not self._remote:
             return
-        self._root.open()
-        self._follow_remote()
-        self.stop()
-        while self._remote:
-            remote = self._remote
-            self._pushed = push_once(self._root, remote, self._choice)
-            self._follow_remote()
-            if self._remote == remote:
-                break
-        has_failed = self._remote and (self._pushed is None or self._pushed.sent.problems)
-        if has_failed or self._remote_problem:
-            log.warning("not all is pushed; run `runstow push`")
-        self._due["retention"] = self._not_before["retention"] = 0
-        self._if_due("retention", 0, self._retain)
-
-    def _if_due(self, chore: str, every_seconds: float, work: Callable[[], None]) -> None:
-        if time.monotonic() < max(self._due[chore], self._not_before[chore]):
-            return
-        started = time.thread_time()
-        try:
-            work()
-            if self._failures.pop(chore, None):
-                log.info("%s works again", chore)
-        except Exception as error:
-            if self._failures.get(chore) != describe(error):
-                log.warning("%s fails: %s", chore, describe(error))
-            self._failures[chore], every_seconds = describe(error), 60
-        pause = (time.thread_time() - started) / _SHARE
-        self._due[chore] = time.monotonic() + max(every_seconds, pause * 10)
-        self._not_before[chore] = time.monotonic() + min(600, pause)
+        pusher = self._pusher
+        if pusher is None or not pusher.is_alive():
+            pusher = Pusher(self._repository, self._remote, self._choice)
+            self._pusher = pusher
+        pushed = pusher.take_result()
+        if pushed and self._unpushed_refs:
+            self._pushed = pushed
+            self._retention_task.request()
 
     def _retain(self) -> None:
-        wanted = None if self._unretained is None else self._unretained | self._unpushed
+        """Apply `keep_last`, free what has expired, and apply `max_store_size`."""
+        only_refs = None
+        if self._has_seen_all_refs:
+            only_refs = self._changed_refs | self._unpushed_refs
         try:
-            expired = self._expire(wanted)
+            expired = self._expire(only_refs)
         finally:
             self._pushed = None
-        if self._unpushed and self._pusher:
+        if self._unpushed_refs and self._pusher:
             self._pusher.ask_for_result()
         # With nothing new, this is the hourly turn, which takes what has left its grace period.
-        if expired or wanted == set():
-            self._collect(expired)
-        self._unretained = set()
+        is_hourly_turn = self._has_seen_all_refs and not only_refs
+        if expired or is_hourly_turn:
+            _log_freed(expired, self._upkeep.collect())
+        self._has_seen_all_refs = True
+        self._changed_refs = set()
         self._keep_within_size()
 
-    def _expire(self, wanted: set[str] | None) -> int:
-        """Apply `keep_last` to these refs, or to all. Returns how many entries have expired."""
-        root, expired = self._root, 0
-        unpushed = set()
+    def _expire(self, only_refs: set[str] | None) -> int:
+        """Apply each watch's `keep_last`, and return how many entries have expired."""
+        expired = 0
+        unpushed_refs: set[str] = set()
         for watch in self._config.watches:
-            for ref in (
-                refs.each(root, watch.name) if wanted is None else (Ref(root, n) for n in wanted)
-            ):
-                if is_within(ref.name, watch.name):
-                    with suppress(DamageError):  # gc, below, says which log it is
-                        old = list(retention.by_agent(watch.keep_last)(ref))
-                        sent = self._without_unpushed(old)
-                        expired += retention.expire(ref, sent)
-                        if sent != old:
-                            unpushed.add(ref.name)
-        self._unpushed = unpushed
+            expiry = self._upkeep.expire_agent_entries(
+                watch.name, watch.keep_last, only_refs=only_refs, gate=self._without_unpushed
+            )
+            expired += expiry.entries
+            unpushed_refs |= expiry.waiting_refs
+        self._unpushed_refs = unpushed_refs
         return expired
 
     def _without_unpushed(self, moves: list[Move]) -> list[Move]:
-        """With a remote, an entry waits for its push: it may be the only copy."""
-        if moves:
-            self._follow_remote()
-        if not (self._remote or self._remote_problem):
+        """With a remote, an entry waits for its push, because it may be the only copy."""
+        if not moves:
             return moves
-        return [move for move in moves if self._pushed and self._pushed.covers(move)]
-
-    def _collect(self, expired: int) -> None:
-        removed = retention.by_hand(None, None, GRACE_SECONDS)
-        freed = gc.collect(self._root, removed, "", GRACE_SECONDS).bytes_freed
-        if freed >= 1 << 20:
-            log.info("expired %s, and freed %s", count(expired, "entry"), show_size(freed))
+        self._follow_remote()
+        if not self._remote and not self._remote_problem:
+            return moves
+        if self._pushed is None:
+            return []
+        return [move for move in moves if self._pushed.covers(move)]
 
     def _keep_within_size(self) -> None:
-        root, limit = self._root, self._config.max_store_size
-        if limit is not None and usage.stored_bytes(root) > limit:
-            self._collect(0)  # garbage goes before any entry does
-        while limit is not None and (excess := usage.stored_bytes(root) - limit) > 0:
-            moves = [(move, ref) for ref in refs.each(root) for move in retention.by_agent(1)(ref)]
-            if not moves:
-                break
-            expired = 0
-            for move, ref in sorted(moves, key=lambda pair: pair[0].time):
-                if excess > 0:
-                    expired += retention.expire(ref, [move])
-                    excess -= move.size or 0
-            self._collect(expired)
-        else:
-            self._too_large = ""
+        limit_bytes = self._config.max_store_size
+        if limit_bytes is None:
             return
-        if not self._too_large:
-            self._too_large = (
-                f"the store is over max_store_size ({show_size(limit)}), and the rest are heads,"
-                " named entries or repairs; remove some with `runstow rm`"
+        trimmed = self._upkeep.keep_within(limit_bytes)
+        _log_freed(trimmed.entries_expired, trimmed.bytes_freed)
+        if trimmed.fits:
+            self._size_problem = ""
+        elif not self._size_problem:
+            self._size_problem = (
+                f"the store is over max_store_size ({show_size(limit_bytes)}), and all that is left"
+                " are heads, named entries or repairs; remove some with `runstow rm`"
             )
-            log.warning("%s", self._too_large)
+            log.warning("%s", self._size_problem)
 
     def _scrub(self) -> None:
-        """Re-hash a 256th of the store, so that all of it has its turn within `scrub_every`."""
-        root = self._root
-        pause = self._config.scrub_every / _FANS
-        fan, last = root.cache("scrub").read() or (0, 0)
-        if last != self._scrubbed_at:
-            # Another process took the last turn, and only the wall clock can say when.
-            age = time.time() - last
-            self._scrubbed_at = last
-            self._scrub_due = time.monotonic() + pause - age if 0 <= age < pause else 0
-        if time.monotonic() < self._scrub_due:
-            return
-        damaged = {
-            digest
-            for digest in root.cache("damaged").read() or ()
-            if not digest.startswith(f"{fan:02x}")
-        }
-        for area in objects.AREAS:
-            for digest in objects.each(root, area, f"{fan:02x}"):
-                if why := verify.check_object(root, area, digest):
-                    damaged.add(digest)
-                    log.error("%s is damaged: %s; run `runstow verify --repair`", digest[:12], why)
-        verify.note_damage(root, damaged)
-        self._scrubbed_at = time.time()
-        self._scrub_due = time.monotonic() + pause
-        root.cache("scrub").write([(fan + 1) % _FANS, self._scrubbed_at])
+        for damage in self._upkeep.scrub_share(self._config.scrub_every):
+            log.error(
+                "%s is damaged: %s; run `runstow verify --repair`", damage.hash[:12], damage.why
+            )
 
     def _pack(self) -> None:
-        from runstow.store.packs.packer import Packer
-
-        margin_bytes = margin.margin_bytes(self._root, self._config.min_free)
-        packed = Packer(self._root, False, margin_bytes, wait=0).run()
+        packed = self._upkeep.pack(margin.margin_bytes(self._repository, self._config.min_free))
         if packed.files:
-            sizes = map(show_size, (packed.bytes_before, packed.bytes_after))
-            log.info("packed %s from %s to %s", count(packed.files, "file"), *sizes)
-        for problem in packed.problems[:1]:
-            raise DamageError(problem)
+            log.info(
+                "packed %s from %s to %s",
+                count(packed.files, "file"),
+                show_size(packed.bytes_before),
+                show_size(packed.bytes_after),
+            )
+        if packed.problems:
+            raise DamageError(packed.problems[0])
 
     def _write_metrics(self) -> None:
+        # Most agents write no metrics, and need not load what that takes.
         from runstow.watcher.agent import metrics
 
-        metrics.write(self._root, self._config.metrics_file or "")
+        metrics.write(self._repository, self._config.metrics_file or "")
+
+
+def _log_freed(entries_expired: int, bytes_freed: int) -> None:
+    if bytes_freed >= _LEAST_LOGGED_BYTES:
+        log.info(
+            "expired %s, and freed %s", count(entries_expired, "entry"), show_size(bytes_freed)
+        )

@@ -5,13 +5,12 @@ from collections import Counter
 from typing import Any
 
 from runstow.store import pushing
-from runstow.store.core import names, objects
 from runstow.store.errors import RunstowError
 from runstow.store.history.refs import Ref
-from runstow.store.maintenance import usage
 from runstow.store.repository import Repository
-from runstow.store.system import disk, locks
+from runstow.store.system import locks
 from runstow.store.system.text import count
+from runstow.store.upkeep import Upkeep
 from runstow.watcher import watches
 from runstow.watcher.recovery import liveness, repair_history, reports
 
@@ -36,9 +35,7 @@ def status(root: Repository) -> dict[str, Any]:
         for a in agents
         if a["state"] in ("dead", "hung")
     ]
-    if damaged := [
-        what for what in root.cache("damaged").read() or () if not _is_put_again(root, what)
-    ]:
+    if damaged := Upkeep(root).known_damage():
         problems.append(
             f"the store has damage in {count(len(damaged), 'place')}; run `runstow verify --repair`"
         )
@@ -56,14 +53,9 @@ def status(root: Repository) -> dict[str, Any]:
         "runs": runs,
         "repairs": made.total(),
         "problems": problems,
-        "space": usage.space(root),
+        "space": Upkeep(root).space(),
         "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
     }
-
-
-def _is_put_again(root: Repository, what: str) -> bool:
-    blob = disk.lstat(root.object_path("blobs", what)) if names.is_hash(what) else None
-    return bool(blob and objects.is_sealed(blob) and not objects.is_suspect(root, what))
 
 
 def _agent(root: Repository, name: str, report: reports.Report) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import threading
 import time
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -73,10 +72,10 @@ def chores_of(store, run):
 
 
 def step_until(maintenance, condition):
-    scheduler = SimpleNamespace(stored={"run/w"})
+    maintenance.note_stored({"run/w"})
 
     def step():
-        maintenance.step([scheduler], is_idle=True)
+        maintenance.step(is_idle=True)
         return condition()
 
     wait_for(step, 30)
@@ -411,7 +410,7 @@ def test_the_scrub_keeps_its_pace_when_the_clock_is_set(
 
     def fan_after(elapsed):
         monkeypatch.setattr(time, "monotonic", lambda: start + elapsed)
-        maintenance.step([], is_idle=True)
+        maintenance.step(is_idle=True)
         return Cache[Any](repository(store), "scrub").read()[0]
 
     assert fan_after(0) == 1

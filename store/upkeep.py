@@ -1,0 +1,62 @@
+"""Retention, gc, scrubbing and packing as runstow's own watcher uses them. It is not public.
+
+The store knows how each is done, and the watcher decides when.
+"""
+
+from typing import TYPE_CHECKING
+
+from runstow.store.maintenance import damage, gc, retention, size_limit, usage
+from runstow.store.maintenance.retention import Expiry, Gate
+from runstow.store.maintenance.scrub import SHARES as SCRUB_SHARES
+from runstow.store.maintenance.scrub import Damage, Scrubber
+from runstow.store.maintenance.size_limit import Trimmed
+from runstow.store.maintenance.usage import Space
+from runstow.store.repository import Repository, root_of
+
+if TYPE_CHECKING:
+    from runstow.store.packs.packer import Packed
+
+__all__ = ["SCRUB_SHARES", "Damage", "Expiry", "Gate", "Space", "Trimmed", "Upkeep"]
+
+
+class Upkeep:
+    """The work that keeps one store small and sound. The store must be open."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._root = root_of(repository)
+        self._scrubber = Scrubber(self._root)
+
+    def expire_agent_entries(
+        self, prefix: str, keep_last: int, *, only_refs: set[str] | None, gate: Gate
+    ) -> Expiry:
+        """Expire all but the agent's newest entries in each ref at or below `prefix`.
+
+        `only_refs` narrows the refs, unless it is None. `gate` may hold entries back.
+        """
+        return retention.expire_agent_entries(self._root, prefix, keep_last, only_refs, gate)
+
+    def collect(self) -> int:
+        """Do what a plain `runstow gc` does, and return the bytes freed."""
+        return gc.collect_garbage(self._root).bytes_freed
+
+    def keep_within(self, limit_bytes: int) -> Trimmed:
+        """If the store is larger, give up garbage and then the agent's oldest entries."""
+        return size_limit.keep_within(self._root, limit_bytes)
+
+    def scrub_share(self, period_seconds: float) -> list[Damage]:
+        """Hash one of `SCRUB_SHARES` shares, if that is needed to cover the store in the period."""
+        return self._scrubber.scrub_if_due(period_seconds)
+
+    def pack(self, margin_bytes: int) -> "Packed":
+        """Pack all but heads and recently resolved files. It fails at once if a pack is running."""
+        # The packer loads numpy, which most agents never need.
+        from runstow.store.packs.packer import Packer
+
+        return Packer(self._root, everything=False, margin_bytes=margin_bytes, wait=0).run()
+
+    def space(self) -> Space:
+        return usage.space(self._root)
+
+    def known_damage(self) -> list[str]:
+        """The hashes, logs and refs that `verify` or a scrub found damaged, and still are."""
+        return damage.unhealed(self._root)
