@@ -2,6 +2,7 @@
 
 import errno
 import os
+from typing import Self
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -24,6 +25,31 @@ class ExpiredError(NotFoundError):
 
 class DamageError(RunstowError):
     """Stored bytes are not what their hash or checksum says."""
+
+
+class ObjectDamageError(DamageError):
+    """Damage to one stored object. `why` is the cause alone, and `summary` also names the object.
+
+    `of` makes one. The constructor takes only a message, so that the error can cross processes.
+    """
+
+    _prefix = ""
+    why = ""
+    summary = ""
+
+    @classmethod
+    def of(cls, digest: str, why: str) -> Self:
+        summary = f"{cls._prefix}{digest[:12]} is damaged: {why}"
+        error = cls(f"{summary}; run `runstow verify --repair`")
+        error.why = why
+        error.summary = summary
+        return error
+
+
+class PieceDamageError(ObjectDamageError):
+    """Damage to a piece, which every packed file that shares the piece suffers from."""
+
+    _prefix = "the piece "
 
 
 class ConflictError(RunstowError):

@@ -14,7 +14,13 @@ from runstow.store.core.names import is_hash
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
-from runstow.store.errors import DamageError, FormatError, InputError, NotFoundError
+from runstow.store.errors import (
+    DamageError,
+    FormatError,
+    InputError,
+    NotFoundError,
+    ObjectDamageError,
+)
 from runstow.store.system import disk, progress
 from runstow.store.system.source import FileSource, Source, digest_of, hash_file, read_small
 
@@ -45,7 +51,7 @@ def damaged(root: Root, digest: str, why: str = "its bytes have another hash") -
             Cache[Any](root, f"suspects/{digest}").write(True)
         except OSError:
             continue
-    return DamageError(f"{digest[:12]} is damaged: {why}; run `runstow verify --repair`")
+    return ObjectDamageError.of(digest, why)
 
 
 def is_suspect(root: Root, digest: str) -> bool:

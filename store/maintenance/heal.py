@@ -120,7 +120,9 @@ def _heal_packs(root: Root, problems: list[Problem], elsewhere: Elsewhere | None
         with locking.sweeping(root):
             _quarantine(root, "pieces", piece)
         holders = (
-            d for d in broken if _is_plain(root, d) and piece in recipes.pieces_of(root, d, True)
+            d
+            for d in broken
+            if _is_plain(root, d) and piece in recipes.pieces_of(root, d, lenient=True)
         )
         with suppress(RunstowError):
             if whole := next(holders, None):

@@ -50,7 +50,9 @@ def check_object(root: Root, area: str, digest: str) -> str | None:
         if area == "trees":
             objects.read_tree(root, digest)
         elif area == "pieces":
-            pieces.check(root, digest)
+            from runstow.store.core.packed.reader import check_piece
+
+            check_piece(root, digest)
         elif area == "blobs" or not root.has("blobs", digest):
             objects.check_blob(root, digest)
         else:

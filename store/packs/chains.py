@@ -20,7 +20,7 @@ class Chains:
     def reread(self, piece: str) -> None:
         self._dependents[self.bases.pop(piece, None)].discard(piece)
         with suppress(OSError, DamageError):
-            self.link(piece, pieces.base_of(self._root, piece))
+            self.link(piece, pieces.stored_index(self._root, piece).base)
 
     def link(self, piece: str, base: str | None) -> None:
         self.bases[piece] = base

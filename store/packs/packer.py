@@ -20,7 +20,7 @@ from runstow.store.core.batch import Batch
 from runstow.store.core.caches import Cache
 from runstow.store.core.packed import pieces, planes, recipes
 from runstow.store.core.packed.pieces import BLOCK_BYTES, Index
-from runstow.store.core.packed.reader import PackedSource
+from runstow.store.core.packed.reader import PackedSource, check_piece
 from runstow.store.core.packed.recipes import Recipe, Segment
 from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.core.trees import Node
@@ -360,6 +360,6 @@ def cut_again(root: Root, digest: str, piece: str) -> None:
         for _, temp, _ in _write_pieces(
             batch, source, None, [_Task(piece, _Cut(None, width, own))]
         ):
-            pieces.check(root, piece, {piece: temp})
+            check_piece(root, piece, {piece: temp})
             batch.stage("pieces", piece, temp)
         batch.commit()

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from runstow.store.core import checksums, locking, objects, opening, trees
 from runstow.store.core.batch import Batch
-from runstow.store.core.packed import pieces, recipes
+from runstow.store.core.packed import recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import (
     ConflictError,
@@ -253,7 +253,9 @@ class StoreEndpoint:
             batch.stage(area, digest, temp)
             return
         # Only a piece that is absent is added, and by one process: so differences form no circle.
-        pieces.check(root, digest, {digest: temp})
+        from runstow.store.core.packed.reader import check_piece
+
+        check_piece(root, digest, {digest: temp})
         with locking.lock(root, "pieces"):
             if not self.has(area, digest):
                 batch.stage(area, digest, temp)

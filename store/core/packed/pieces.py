@@ -4,22 +4,27 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from blake3 import blake3
-
 from runstow.store.core import checksums
 from runstow.store.core.names import is_hash
 from runstow.store.core.root import Root
-from runstow.store.errors import DamageError, FormatError, InputError
+from runstow.store.errors import DamageError, FormatError, InputError, PieceDamageError
 from runstow.store.system.source import Source, open_file
 
 BLOCK_BYTES = 1 << 20
 # A read decodes the piece and each of its bases, so this bounds its cost.
 MAX_BASES = 5
 WIDTHS = (1, 2, 4, 8)
+# The file ends with the length of its index, in this many bytes.
+_TRAILER_BYTES = 8
 
 
 class Index(NamedTuple):
-    """For each block, `blocks` has the CRC-32 of its plain bytes, then each plane's stored size."""
+    """What a piece holds, and where each block of it is.
+
+    `width` is the bytes in an element, and so the planes in a block. `base` is the piece that this
+    one is a difference from. For each block, `blocks` has the CRC-32 of its plain bytes, and then
+    each plane's stored size.
+    """
 
     hash: str
     size: int
@@ -27,39 +32,42 @@ class Index(NamedTuple):
     base: str | None
     blocks: list[list[int]]
 
+    def crc(self, number: int) -> int:
+        return self.blocks[number][0]
+
+    def plane_sizes(self, number: int) -> list[int]:
+        return self.blocks[number][1:]
+
     def starts(self) -> list[int]:
-        return [0, *itertools.accumulate(sum(block[1:]) for block in self.blocks)]
+        """The offset of each block in the file, and last the offset of the index."""
+        stored_sizes = [sum(plane_sizes) for _crc, *plane_sizes in self.blocks]
+        return [0, *itertools.accumulate(stored_sizes)]
+
+
+def block_count(size: int) -> int:
+    return (size + BLOCK_BYTES - 1) // BLOCK_BYTES
 
 
 def damaged(digest: str, why: str) -> DamageError:
-    return DamageError(f"the piece {digest[:12]} is damaged: {why}; run `runstow verify --repair`")
+    return PieceDamageError.of(digest, why)
 
 
 def index_bytes(index: Index) -> bytes:
+    """All of a piece's file that follows its blocks."""
     line = checksums.encode(index._asdict())
-    return line + len(line).to_bytes(8, "little")
+    return line + len(line).to_bytes(_TRAILER_BYTES, "little")
 
 
 def read_index(source: Source, digest: str) -> Index:
+    """The index of the piece `digest`, checked so that a reader can rely on its numbers."""
     try:
-        length = int.from_bytes(source.read(source.size - 8, 8), "little")
-        end = source.size - 8 - length
-        record = (
-            checksums.decode(source.read(end, min(length, checksums.MAX_LINE_BYTES))[:-1]) or {}
-        )
+        trailer_offset = source.size - _TRAILER_BYTES
+        length = int.from_bytes(source.read(trailer_offset, _TRAILER_BYTES), "little")
+        offset = trailer_offset - length
+        line = source.read(offset, min(length, checksums.MAX_LINE_BYTES))
+        record = checksums.decode(line[:-1]) or {}
         index = Index(*(record[key] for key in Index._fields))
-        numbers = [index.size, index.width, *(number for block in index.blocks for number in block)]
-        is_sound = (
-            all(type(number) is int and number >= 0 for number in numbers)
-            and (index.hash, index.width in WIDTHS) == (digest, True)
-            and index.size % index.width == 0
-            and (index.base is None or is_hash(index.base))
-            and len(index.blocks) == -(-index.size // BLOCK_BYTES)
-            and all(
-                len(b) == 1 + index.width and sum(b[1:]) <= 2 * BLOCK_BYTES for b in index.blocks
-            )
-            and index.starts()[-1] == end
-        )
+        is_sound = index.hash == digest and _is_well_formed(index) and index.starts()[-1] == offset
     except (FormatError, KeyError, TypeError):
         is_sound = False
     if not is_sound:
@@ -67,35 +75,46 @@ def read_index(source: Source, digest: str) -> Index:
     return index
 
 
-def base_of(root: Root, digest: str) -> str | None:
+def _is_well_formed(index: Index) -> bool:
+    numbers = itertools.chain([index.size, index.width], *index.blocks)
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        return False
+    if index.width not in WIDTHS or index.size % index.width:
+        return False
+    if index.base is not None and not is_hash(index.base):
+        return False
+    if len(index.blocks) != block_count(index.size):
+        return False
+    if any(len(block) != 1 + index.width for block in index.blocks):
+        return False
+    return all(sum(plane_sizes) <= 2 * BLOCK_BYTES for _crc, *plane_sizes in index.blocks)
+
+
+def stored_index(root: Root, digest: str) -> Index:
     with open_file(root.object_path("pieces", digest)) as source:
-        return read_index(source, digest).base
+        return read_index(source, digest)
 
 
-def with_bases(root: Root, digests: Iterable[str], lenient: bool = False) -> set[str]:
-    """The pieces, and all that they are differences from. A missing piece needs nothing."""
-    found, todo = set(), list(digests)
+def with_bases(root: Root, digests: Iterable[str], *, lenient: bool = False) -> set[str]:
+    """The pieces, and all that they are differences from.
+
+    A missing piece needs nothing. With `lenient`, neither does one that can't be read.
+    """
+    found = set()
+    todo = list(digests)
     while todo:
-        if (digest := todo.pop()) in found:
+        digest = todo.pop()
+        if digest in found:
             continue
         found.add(digest)
         try:
-            todo += filter(None, [base_of(root, digest)])
+            base = stored_index(root, digest).base
         except FileNotFoundError:
             continue
         except (DamageError, InputError, OSError):
-            if not lenient:
-                raise
+            if lenient:
+                continue
+            raise
+        if base:
+            todo.append(base)
     return found
-
-
-def check(root: Root, digest: str, staged: dict[str, str] | None = None) -> None:
-    """Decode a piece and compare its hash. `staged` has the paths of pieces not yet stored."""
-    from runstow.store.core.packed.reader import Piece
-
-    hasher = blake3()
-    with Piece(root, digest, staged) as piece:
-        for block in map(piece.block, range(len(piece.index.blocks))):
-            hasher.update(block)
-    if hasher.hexdigest() != digest:
-        raise damaged(digest, "its bytes have another hash")

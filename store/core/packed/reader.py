@@ -1,12 +1,16 @@
-"""Reading packed content at any offset. Only the blocks that a range touches are decoded."""
+"""Reading packed content at any offset. Only the blocks that a range touches are decoded.
+
+This module loads numpy and zstd, so commands that must start fast import it only when they need it.
+"""
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from blake3 import blake3
 from zlib_ng.zlib_ng import crc32
 
 from runstow.store.core.packed import pieces, planes
@@ -19,26 +23,45 @@ from runstow.store.system.source import FileSource, check_range, open_file
 
 # Stores that packed on their own and then exchanged pieces can exceed pieces.MAX_BASES.
 _MAX_CHAIN = 64
+_BLOCKS_PER_TURN = 8
+_RECENT_BLOCKS = 4
+_PAST_A_PIECE = "its recipe reaches past a piece"
+
+# The paths of pieces that are written but not yet stored, by their hashes.
+Staged = Mapping[str, str]
+
+
+class _PieceFile(NamedTuple):
+    """The open file of one piece, without its bases."""
+
+    source: FileSource
+    piece_index: Index
+    starts: list[int]
+
+    def planes_of(self, number: int, plane_bytes: int) -> list[np.ndarray]:
+        """The planes of one block, as they are stored: plain, or as a difference."""
+        start = self.starts[number]
+        edges = itertools.accumulate(self.piece_index.plane_sizes(number), initial=0)
+        try:
+            stored = memoryview(self.source.read(start, self.starts[number + 1] - start))
+            frames = [stored[begin:end] for begin, end in itertools.pairwise(edges)]
+            return [planes.expand(frame, plane_bytes) for frame in frames]
+        except ValueError:
+            why = f"its block {number} can't be decoded"
+            raise pieces.damaged(self.piece_index.hash, why) from None
 
 
 class Piece(ExitStack):
-    def __init__(self, root: Root, digest: str, staged: dict[str, str] | None = None) -> None:
+    """An open piece, with the chain of pieces that it is a difference from."""
+
+    def __init__(self, root: Root, digest: str, staged: Staged | None = None) -> None:
         super().__init__()
-        self._chain: list[tuple[FileSource, Index, list[int]]] = []
-        link: str | None = digest
+        self._root = root
+        self._staged = staged or {}
         try:
-            while link:
-                try:
-                    path = (staged or {}).get(link) or root.object_path("pieces", link)
-                    source = self.enter_context(open_file(path))
-                except FileNotFoundError:
-                    raise pieces.damaged(link, "it is missing") from None
-                index = pieces.read_index(source, link)
-                self._chain.append((source, index, index.starts()))
-                self.index = self._chain[0][1]
-                if len(self._chain) > _MAX_CHAIN or index[1:3] != self.index[1:3]:
-                    raise pieces.damaged(digest, "its bases don't fit it")
-                link = index.base
+            self._own = self._open(digest)
+            self.index = self._own.piece_index
+            self._bases = self._open_bases()
         except BaseException:
             self.close()
             raise
@@ -46,78 +69,133 @@ class Piece(ExitStack):
     def __enter__(self) -> Self:
         return self
 
+    def _open(self, digest: str) -> _PieceFile:
+        path = self._staged.get(digest) or self._root.object_path("pieces", digest)
+        try:
+            source = self.enter_context(open_file(path))
+        except FileNotFoundError:
+            raise pieces.damaged(digest, "it is missing") from None
+        index = pieces.read_index(source, digest)
+        return _PieceFile(source, index, index.starts())
+
+    def _open_bases(self) -> list[_PieceFile]:
+        bases = []
+        index = self.index
+        while index.base:
+            base = self._open(index.base)
+            bases.append(base)
+            index = base.piece_index
+            has_same_shape = index.size == self.index.size and index.width == self.index.width
+            if len(bases) >= _MAX_CHAIN or not has_same_shape:
+                raise pieces.damaged(self.index.hash, "its bases don't fit it")
+        return bases
+
     def block(self, number: int) -> bytes:
-        size = min(BLOCK_BYTES, self.index.size - number * BLOCK_BYTES) // self.index.width
-        total: list[np.ndarray] = []
-        for source, index, starts in self._chain:
-            try:
-                stored = memoryview(
-                    source.read(starts[number], starts[number + 1] - starts[number])
-                )
-                edges = itertools.pairwise([0, *itertools.accumulate(index.blocks[number][1:])])
-                own = [planes.expand(stored[start:end], size) for start, end in edges]
-            except ValueError:
-                raise pieces.damaged(index.hash, f"its block {number} can't be decoded") from None
-            total = [one ^ other for one, other in zip(total, own, strict=True)] if total else own
+        """The plain bytes of one block, checked against its CRC."""
+        block_bytes = min(BLOCK_BYTES, self.index.size - number * BLOCK_BYTES)
+        plane_bytes = block_bytes // self.index.width
+        total = self._own.planes_of(number, plane_bytes)
+        for base in self._bases:
+            pairs = zip(total, base.planes_of(number, plane_bytes), strict=True)
+            total = [one ^ other for one, other in pairs]
         data = planes.join(total)
-        if crc32(data) != self.index.blocks[number][0]:
+        if crc32(data) != self.index.crc(number):
             raise pieces.damaged(self.index.hash, f"its block {number} fails its CRC")
         progress.advance()
         return data
 
 
+def check_piece(root: Root, digest: str, staged: Staged | None = None) -> None:
+    """Decode a piece, and raise unless its bytes have its hash."""
+    hasher = blake3()
+    with Piece(root, digest, staged) as piece:
+        for number in range(len(piece.index.blocks)):
+            hasher.update(piece.block(number))
+    if hasher.hexdigest() != digest:
+        raise pieces.damaged(digest, "its bytes have another hash")
+
+
+class _Part(NamedTuple):
+    """A range within one block of a piece."""
+
+    piece: str
+    block_number: int
+    start: int
+    end: int
+
+
 class PackedSource:
-    def __init__(self, root: Root, recipe: Recipe, staged: dict[str, str] | None = None) -> None:
-        self._root, self._segments, self._staged = root, recipe.segments, staged
-        self._starts = [0, *itertools.accumulate(segment.length for segment in recipe.segments)]
+    """A packed file's bytes, as a `Source`."""
+
+    def __init__(self, root: Root, recipe: Recipe, staged: Staged | None = None) -> None:
+        self._root = root
+        self._segments = recipe.segments
+        self._staged = staged
+        self._starts = recipe.starts()
         self.size = self._starts[-1]
         # Headers are read in many small steps, all within a few blocks.
         self._recent: dict[tuple[str, int], bytes] = {}
-
-    def _parts(self, offset: int, length: int) -> Iterator[tuple[str, int, int, int]]:
-        """Piece, block number, and the range within that block."""
-        check_range(self, offset, length)
-        at, end = bisect.bisect_right(self._starts, offset) - 1, offset + length
-        while offset < end:
-            segment = self._segments[at]
-            number, start = divmod(segment.offset + offset - self._starts[at], BLOCK_BYTES)
-            taken = min(BLOCK_BYTES - start, min(end, self._starts[at + 1]) - offset)
-            yield segment.piece, number, start, start + taken
-            offset += taken
-            at += offset == self._starts[at + 1]
-
-    def _decode(self, parts: list[tuple[str, int, int, int]]) -> list[bytes]:
-        decoded = []
-        with ExitStack() as stack:
-            opened: dict[str, Piece] = {}
-            for digest, number, start, end in parts:
-                if (block := self._recent.get((digest, number))) is None:
-                    if digest not in opened:
-                        opened[digest] = stack.enter_context(
-                            Piece(self._root, digest, self._staged)
-                        )
-                    if number >= len(opened[digest].index.blocks):
-                        raise FormatError("its recipe reaches past a piece")
-                    block = opened[digest].block(number)
-                    if end - start < len(block):
-                        self._recent = dict(
-                            [*list(self._recent.items())[-3:], ((digest, number), block)]
-                        )
-                if end > len(block):
-                    raise FormatError("its recipe reaches past a piece")
-                decoded.append(block[start:end])
-        return decoded
 
     def read(self, offset: int, length: int) -> bytes:
         return b"".join(self.blocks(offset, length))
 
     def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
-        length = self.size - offset if length is None else length
-        parts = self._parts(offset, length)
-        batches = iter(lambda: list(itertools.islice(parts, 8)), [])
-        workers = threads.cores() if length > 8 * BLOCK_BYTES else 1
-        for decoded in threads.in_parallel(self._decode, batches, workers):
+        if length is None:
+            length = self.size - offset
+        turns = _in_turns(self._parts(offset, length))
+        workers = threads.cores() if length > _BLOCKS_PER_TURN * BLOCK_BYTES else 1
+        for decoded in threads.in_parallel(self._decode, turns, workers):
             yield from decoded
 
     def close(self) -> None:
         self._recent = {}
+
+    def _parts(self, offset: int, length: int) -> Iterator[_Part]:
+        """The parts that, joined, give this range of the file."""
+        check_range(self, offset, length)
+        end = offset + length
+        position = bisect.bisect_right(self._starts, offset) - 1
+        while offset < end:
+            segment = self._segments[position]
+            segment_end = self._starts[position + 1]
+            offset_in_piece = segment.offset + offset - self._starts[position]
+            block_number, start = divmod(offset_in_piece, BLOCK_BYTES)
+            taken = min(BLOCK_BYTES - start, end - offset, segment_end - offset)
+            yield _Part(segment.piece, block_number, start, start + taken)
+            offset += taken
+            if offset == segment_end:
+                position += 1
+
+    def _decode(self, parts: list[_Part]) -> list[bytes]:
+        decoded = []
+        with ExitStack() as stack:
+            opened: dict[str, Piece] = {}
+            for part in parts:
+                block = self._recent.get((part.piece, part.block_number))
+                if block is None:
+                    if part.piece not in opened:
+                        piece = Piece(self._root, part.piece, self._staged)
+                        opened[part.piece] = stack.enter_context(piece)
+                    block = self._decode_block(opened[part.piece], part)
+                if part.end > len(block):
+                    raise FormatError(_PAST_A_PIECE)
+                decoded.append(block[part.start : part.end])
+        return decoded
+
+    def _decode_block(self, piece: Piece, part: _Part) -> bytes:
+        """The whole block around a part. If the part leaves some of it unread, it is kept."""
+        if part.block_number >= len(piece.index.blocks):
+            raise FormatError(_PAST_A_PIECE)
+        block = piece.block(part.block_number)
+        if part.end - part.start < len(block):
+            # The dict is replaced and never changed, because other threads are reading it.
+            recent = list(self._recent.items())
+            recent.append(((part.piece, part.block_number), block))
+            self._recent = dict(recent[-_RECENT_BLOCKS:])
+        return block
+
+
+def _in_turns(parts: Iterator[_Part]) -> Iterator[list[_Part]]:
+    """As many parts at a time as a thread decodes in one turn."""
+    while turn := list(itertools.islice(parts, _BLOCKS_PER_TURN)):
+        yield turn
