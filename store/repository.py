@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from runstow.store import api
 from runstow.store.api import Store
-from runstow.store.core import batch, ingest, locking, names, objects, opening, reserve
+from runstow.store.core import batch, file_notes, locking, names, objects, opening, reserve
 from runstow.store.core.batch import Batch
 from runstow.store.core.caches import Cache
 from runstow.store.core.checksums import Record
@@ -81,7 +81,7 @@ class Content:
 
     def hash_when_stored(self, path: str, status: os.stat_result) -> str | None:
         """The hash that `path` had when it was stored with this inode, size and mtime."""
-        return ingest.noted(self._root, path, status)
+        return file_notes.hash_when_stored(self._root, path, status)
 
     def hash_of_folder(self, path: str) -> str:
         """The hash that a folder would have with its symlinks followed. Stores nothing."""

@@ -16,8 +16,8 @@ from runstow.store.errors import RunstowError
 from runstow.store.system import disk, progress
 
 _T = TypeVar("_T")
-# Its files are symlinks, which gc removes with their objects.
-_FILE_NAMES = "names"
+# The one cache that is not JSON. `file_names` owns it, and gc empties it along with the objects.
+SYMLINK_CACHE = "names"
 
 
 class Cache(Generic[_T]):
@@ -78,7 +78,7 @@ def tidy(root: Root, older_than_seconds: float) -> None:
     top = root.at("cache")
     folders = [name for name in disk.list_names(top) if os.path.isdir(f"{top}/{name}")]
     for folder in ["", *folders]:
-        if folder == _FILE_NAMES:
+        if folder == SYMLINK_CACHE:
             continue
         cache = Cache[Any](root, folder)
         for key in disk.list_names(f"{top}/{folder}"):

@@ -5,26 +5,31 @@ import stat
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from runstow.store.core import file_names, locking, objects, trees
+from runstow.store.core import file_names, file_notes, locking, objects, trees
 from runstow.store.core.batch import Batch, CollectedError
-from runstow.store.core.caches import Cache
+from runstow.store.core.file_notes import Note, Notes
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import ConflictError, FormatError, InputError
 from runstow.store.system import disk, locks, progress, threads
-from runstow.store.system.paths import path_key
 from runstow.store.system.source import digest_of, open_file
 from runstow.store.system.text import count
 from runstow.store.system.versions import FileVersion
 
-_TICK_NS = 12_000_000  # file times follow the kernel's tick, which is 10 ms at the most
+_SECOND_NS = 10**9
+_TICK_NS = 12_000_000  # File times follow the kernel's tick, which is 10 ms at the most.
 _OWN_THREAD_BYTES = 16 << 20
+_MAX_THREADS = 4
 _T = TypeVar("_T")
+
+noted = file_notes.hash_when_stored
 
 
 class ChangedError(ConflictError):
+    """A file was written to while it was being stored."""
+
     def __init__(self, path: str) -> None:
         super().__init__(f"{path} changed while it was read, and was not stored; try again")
 
@@ -40,154 +45,177 @@ class Member(NamedTuple):
 Plan = Mapping[str, "Member | Plan"]
 
 
-def _notes_name(path: str) -> str:
-    return f"files/{path_key(path)}"
-
-
-def noted(root: Root, path: str, status: os.stat_result) -> str | None:
-    """The hash of `path` when it was stored with this inode, size and mtime, if it ever was."""
-    for key in (path, os.path.dirname(path)):
-        note = (
-            (Cache[Any](root, _notes_name(key)).read() or {})
-            .get("files", {})
-            .get(os.path.basename(path))
-        )
-        if note and FileVersion(*note[:4]).equals_but_for_ctime(FileVersion.of(status)):
-            return str(note[4])
-    return None
-
-
 class Intake:
-    def __init__(self, batch: Batch) -> None:
-        self._batch, self._root = batch, batch.root
-        # For each cache file, by name: inode, size, mtime, ctime, hash, the blob's fingerprint.
-        self._notes: list[tuple[str, dict[str, list[Any]]]] = []
-        self.outward_links: list[str] = []
-        self._named: list[Node] = []
+    """One reading of files into a batch, and what it has learnt about them."""
 
-    def add(self, path: str, plan: "Member | Plan | None" = None) -> Node:
-        plan = Member(os.stat(path)) if plan is None and not os.path.isdir(path) else plan
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self._root = batch.root
+        self._changed_notes: list[tuple[str, Notes]] = []
+        self._worth_naming: list[Node] = []
+        self.outward_links: list[str] = []
+
+    def add(self, path: str, plan: Member | Plan | None = None) -> Node:
+        """Add the file or folder at `path` to the batch: all of it, or its parts in `plan`."""
+        if plan is None and not os.path.isdir(path):
+            plan = Member(os.stat(path))
         if not isinstance(plan, Member):
-            return self._folder(path, plan, 0)
-        name, old = os.path.basename(path), self._read_notes(path)
-        notes = dict(old)
-        node = self._file(path, name, plan, notes)
-        if notes != old:
-            self._notes.append((path, notes))
+            return self._add_folder(path, plan, depth=0)
+        old_notes = file_notes.read(self._root, path)
+        notes = dict(old_notes)
+        node = self._add_file(path, os.path.basename(path), plan, notes)
+        if notes != old_notes:
+            self._changed_notes.append((path, notes))
         return node
 
-    def _read_notes(self, key: str) -> dict[str, list[Any]]:
-        notes: dict[str, list[Any]] = (Cache[Any](self._root, _notes_name(key)).read() or {}).get(
-            "files", {}
-        )
-        return notes
-
-    def _folder(self, path: str, plan: "Plan | None", depth: int) -> Node:
-        if depth > trees.MAX_DEPTH:
-            raise InputError(f"{path[:200]} is nested past the limit of {trees.MAX_DEPTH} levels")
-        old, nodes, present = self._read_notes(path), [], os.listdir(path)
-        notes = {name: old[name] for name in present if name in old}
-        large: list[tuple[str, str, Member]] = []
-        for name in present if plan is None else plan:
+    def _add_folder(self, path: str, plan: Plan | None, depth: int) -> Node:
+        trees.check_depth(path, depth)
+        old_notes = file_notes.read(self._root, path)
+        present = os.listdir(path)
+        notes = {name: old_notes[name] for name in present if name in old_notes}
+        nodes: list[Node] = []
+        large: dict[str, Member] = {}
+        names = present if plan is None else plan
+        for name in names:
             child = f"{path}/{name}"
             member = Member(os.lstat(child)) if plan is None else plan[name]
             if child == self._root.path:
                 continue
             if not isinstance(member, Member):
-                nodes.append(self._folder(child, member, depth + 1))
+                nodes.append(self._add_folder(child, member, depth + 1))
             elif stat.S_ISDIR(member.status.st_mode):
-                nodes.append(self._folder(child, None, depth + 1))
+                nodes.append(self._add_folder(child, None, depth + 1))
             elif stat.S_ISLNK(member.status.st_mode):
-                nodes.append(Node(name, "link", target=(target := os.readlink(child))))
-                if plan is None and os.path.normpath(os.path.join("x/" * depth, target)).startswith(
-                    ("/", "..")
-                ):
+                target = os.readlink(child)
+                nodes.append(Node(name, "link", target=target))
+                if plan is None and _leads_out(target, depth):
                     self.outward_links.append(child)
             elif member.status.st_size > _OWN_THREAD_BYTES:
-                large.append((child, name, member))
+                large[name] = member
             else:
-                nodes.append(self._file(child, name, member, notes))
-        workers = min(len(large), 2 * threads.cores(), 4)
-        nodes += threads.in_parallel(lambda file: self._file(*file, notes), large, workers)
-        if notes != old:
-            self._notes.append((path, notes))
+                nodes.append(self._add_file(child, name, member, notes))
+        nodes += self._add_large_files(path, large, notes)
+        if notes != old_notes:
+            self._changed_notes.append((path, notes))
         return self._batch.add_tree(os.path.basename(path), nodes)
 
-    def _file(self, path: str, name: str, member: Member, notes: dict[str, list[Any]]) -> Node:
+    def _add_large_files(self, folder: str, members: dict[str, Member], notes: Notes) -> list[Node]:
+        def add(name: str) -> Node:
+            return self._add_file(f"{folder}/{name}", name, members[name], notes)
+
+        workers = min(len(members), 2 * threads.cores(), _MAX_THREADS)
+        return list(threads.in_parallel(add, members, workers))
+
+    def _add_file(self, path: str, name: str, member: Member, notes: Notes) -> Node:
+        """Add one file, and bring its note in `notes` up to date."""
         status, length = member
         if not stat.S_ISREG(status.st_mode):
-            raise InputError(
-                f"{path} is not a regular file; to store a stream, use `runstow put -`"
-            )
+            raise not_a_regular_file(path)
         progress.advance()
         kind = "exec" if status.st_mode & stat.S_IXUSR else "file"
         size = status.st_size if length is None else length
-        version, note = FileVersion.of(status), notes.get(name)
-        if note and tuple(note[:4]) == version and size == status.st_size:
-            mark = objects.fingerprint(self._root, note[4])
-            if (
-                mark is not None
-                and mark != note[5]
-                and objects.is_intact(self._root, "file", note[4])
-            ):
-                note = notes[name] = [*version, note[4], objects.fingerprint(self._root, note[4])]
-                mark = note[5]
-            if mark is not None and mark == note[5]:
-                self._batch.count_on("blobs", note[4])
-                return Node(name, kind, note[4], size)
+        note = notes.get(name)
+        if note and size == status.st_size and note.describes(status):
+            confirmed = self._confirm_blob(note)
+            if confirmed:
+                notes[name] = confirmed
+                self._batch.count_on("blobs", note.hash)
+                return Node(name, kind, note.hash, size)
+        version = FileVersion.of(status)
         try:
-            digest, settled = self._read(path, member, size)
+            if length is None:
+                digest, can_note = self._read_whole(path, version)
+            else:
+                digest, can_note = self._read_start(path, version, length)
         except FormatError:
             raise ChangedError(path) from None
-        if settled:
-            notes[name] = [*version, digest, None]
+        if can_note:
+            notes[name] = Note(*version, digest, None)
         node = Node(name, kind, digest, size)
         if size > disk.BLOCK_BYTES:
-            self._named.append(node)
+            self._worth_naming.append(node)
         return node
 
-    def _read(self, path: str, member: Member, size: int) -> tuple[str, bool]:
+    def _confirm_blob(self, note: Note) -> Note | None:
+        """The note with its blob's present fingerprint, or None if the blob is gone or damaged."""
+        fingerprint = objects.fingerprint(self._root, note.hash)
+        if fingerprint is None:
+            return None
+        if fingerprint == note.fingerprint:
+            return note
+        if not objects.is_intact(self._root, "file", note.hash):
+            return None
+        # The check may have sealed the blob again, which changes its fingerprint.
+        fingerprint = objects.fingerprint(self._root, note.hash)
+        return None if fingerprint is None else note.with_fingerprint(fingerprint)
+
+    def _read_whole(self, path: str, version: FileVersion) -> tuple[str, bool]:
         """The file's hash, and whether any later change is sure to show in its version."""
-        version = FileVersion.of(member.status)
-        # A write in the same tick as the last one would not move the times: let the tick pass.
-        if 0 <= (age := time.time_ns() - member.status.st_ctime_ns) < _TICK_NS:
-            time.sleep((_TICK_NS - age) / 1e9)
-        is_coarse = member.status.st_ctime_ns % 10**9 == 0 and age < 2 * 10**9
+        age_ns = _wait_out_tick(version.ctime_ns)
+        has_coarse_times = version.ctime_ns % _SECOND_NS == 0 and age_ns < 2 * _SECOND_NS
         with open_file(path) as source:
-            if member.length is not None:
-                if source.status.st_ino != member.status.st_ino:
-                    raise ChangedError(path)
-                digest = self._batch.add_source(source, size).hash
-                return digest, size == source.size and FileVersion.of(
-                    os.fstat(source.fd)
-                ) == version
-            # Writes through a map may not move the times at all: then read it twice.
-            unsure = is_coarse or bool(locks.has_writer(source.fd))
-            digest = self._batch.add_source(source, size).hash
-            if FileVersion.of(os.fstat(source.fd)) != version or (
-                unsure and digest_of(source) != digest
-            ):
+            # Writes through a map may not move the times at all, so such a file is read twice.
+            may_change_unseen = has_coarse_times or bool(locks.has_writer(source.fd))
+            digest = self._batch.add_source(source, version.size_bytes).hash
+            if FileVersion.of(os.fstat(source.fd)) != version:
                 raise ChangedError(path)
-            if not size and os.pread(source.fd, 1, 0):
-                raise InputError(f"{path} has no true size; to store it, use `runstow put -`")
-        return digest, not unsure
+            if may_change_unseen and digest_of(source) != digest:
+                raise ChangedError(path)
+            if not version.size_bytes and os.pread(source.fd, 1, 0):
+                raise InputError(
+                    f"{path} does not report its true size; to store it, use `runstow put -`"
+                )
+        return digest, not may_change_unseen
+
+    def _read_start(self, path: str, version: FileVersion, length: int) -> tuple[str, bool]:
+        """The hash of a log's first bytes, and whether they are all of that version."""
+        _wait_out_tick(version.ctime_ns)
+        with open_file(path) as source:
+            if source.status.st_ino != version.inode:
+                raise ChangedError(path)
+            digest = self._batch.add_source(source, length).hash
+            is_all = length == source.size and FileVersion.of(os.fstat(source.fd)) == version
+        return digest, is_all
 
     def remember(self) -> None:
-        """After the commit: note what was read, so that it isn't read again."""
-        for key, notes in self._notes:
-            for note in notes.values():
-                if note[5] is None:
-                    note[5] = objects.fingerprint(self._root, note[4]) or 0
-            Cache[Any](self._root, _notes_name(key)).write({"path": key, "files": notes})
-        for node in self._named:
+        """After the commit, note what was read, so that it isn't read again."""
+        for path, notes in self._changed_notes:
+            for name, note in notes.items():
+                if note.fingerprint is None:
+                    fingerprint = objects.fingerprint(self._root, note.hash) or 0
+                    notes[name] = note.with_fingerprint(fingerprint)
+            file_notes.write(self._root, path, notes)
+        for node in self._worth_naming:
             file_names.note_name(self._root, node)
+
+
+def not_a_regular_file(path: object) -> InputError:
+    return InputError(f"{path} is not a regular file; to store a stream, use `runstow put -`")
+
+
+def _leads_out(target: str, depth: int) -> bool:
+    """Whether a symlink that lies `depth` folders down in a tree points outside that tree."""
+    from_top = os.path.normpath(os.path.join("folder/" * depth, target))
+    return from_top.startswith(("/", ".."))
+
+
+def _wait_out_tick(ctime_ns: int) -> int:
+    """Wait until a write would move a file's times. Returns the file's age before the wait.
+
+    A write in the same tick as the last one leaves the times as they are. This reads the system's
+    own clock, because that is the one by which the kernel dates files.
+    """
+    age_ns = time.time_ns() - ctime_ns
+    if 0 <= age_ns < _TICK_NS:
+        time.sleep((_TICK_NS - age_ns) / _SECOND_NS)
+    return age_ns
 
 
 def take(
     root: Root,
     path: str,
     record: Callable[[Node], _T],
-    plan: "Member | Plan | None" = None,
+    plan: Member | Plan | None = None,
     guard: Callable[[int], None] | None = None,
 ) -> _T:
     """Store what is at the real path `path`, and call `record` while gc can't take any of it."""
@@ -199,13 +227,21 @@ def take(
             with batch.committed():
                 result = record(node)
             intake.remember()
-            if links := intake.outward_links:
-                said = f"{count(len(links), 'symlink')}, such as {links[0]}, lead out of {path}"
-                warnings.warn(f"{said}: the links are stored, not their targets", stacklevel=4)
+            if intake.outward_links:
+                _warn_of_outward_links(path, intake.outward_links)
             return result
 
     try:
         return attempt()
     except CollectedError:
+        # The second attempt keeps gc away from the start, so it can't fail in the same way.
         with locking.keeping(root):
             return attempt()
+
+
+def _warn_of_outward_links(path: str, links: list[str]) -> None:
+    warnings.warn(
+        f"{count(len(links), 'symlink')}, such as {links[0]}, lead out of {path}:"
+        " the links are stored, not their targets",
+        stacklevel=5,
+    )

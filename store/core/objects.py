@@ -2,9 +2,8 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, suppress
-from typing import Any
 
 from blake3 import blake3
 
@@ -24,46 +23,69 @@ from runstow.store.errors import (
 from runstow.store.system import disk, progress
 from runstow.store.system.source import FileSource, Source, digest_of, hash_file, read_small
 
+# The folders that hold objects, and the kind of content in each.
 AREAS = {"blobs": "file", "trees": "tree", "packs": "file"}
-_BILLION = 10**9
+_SECOND_NS = 10**9
+_SEAL_OFFSET_NS = 123_456_789
 
 
 def area_of(kind: str) -> str:
+    """The folder that holds content of this kind in its plain form."""
     return "trees" if kind == "tree" else "blobs"
 
 
 def seal(file: int | str, size: int) -> None:
-    """Date a file so that any later write or cut shows in one stat."""
-    stamp = (int(time.time()) - 1) * _BILLION + (size + 123_456_789) % _BILLION
-    os.utime(file, ns=(stamp, stamp))
+    """Give a file an mtime that encodes its size, so that a later write or cut shows in a stat."""
+    # The kernel dates any later write, so the seal must lie in the past of the system's own clock.
+    last_second_ns = (int(time.time()) - 1) * _SECOND_NS
+    mtime_ns = last_second_ns + (size + _SEAL_OFFSET_NS) % _SECOND_NS
+    os.utime(file, ns=(mtime_ns, mtime_ns))
 
 
 def is_sealed(status: os.stat_result) -> bool:
-    return status.st_mtime_ns % _BILLION == (status.st_size + 123_456_789) % _BILLION
+    return status.st_mtime_ns % _SECOND_NS == (status.st_size + _SEAL_OFFSET_NS) % _SECOND_NS
 
 
 def damaged(root: Root, digest: str, why: str = "its bytes have another hash") -> DamageError:
-    """Break the object's seal, so that `resolve` refuses it and the next `put` replaces it."""
+    """Break the object's seal, so that `resolve` refuses it and the next `put` replaces it.
+
+    Returns the error for the caller to raise.
+    """
     for area in AREAS:
         try:
             os.utime(root.object_path(area, digest))
-        except PermissionError:  # another user's
-            Cache[Any](root, f"suspects/{digest}").write(True)
+        except PermissionError:  # The file is another user's.
+            _suspects(root).write(True, digest)
         except OSError:
             continue
     return ObjectDamageError.of(digest, why)
 
 
+def _suspects(root: Root) -> Cache[bool]:
+    """The cache of hashes whose damage was seen by someone who could not break their seal."""
+    return Cache(root, "suspects")
+
+
 def is_suspect(root: Root, digest: str) -> bool:
     """Whether damage was seen that could not be marked on the file. Then no seal counts."""
-    return root.shared and os.path.exists(root.at(f"cache/suspects/{digest}"))
+    return root.shared and _suspects(root).has(digest)
+
+
+def clear_suspects(root: Root, still_damaged: Collection[str]) -> None:
+    """After everything has been hashed, trust the seals of the intact objects again."""
+    suspects = _suspects(root)
+    for digest in suspects.list_keys():
+        if digest not in still_damaged:
+            suspects.remove(digest)
 
 
 def missing(digest: str) -> NotFoundError:
+    """The error for content that should be in the store and is not."""
     return NotFoundError(f"{digest[:12]} is not in the store; `runstow verify` says what is lost")
 
 
 def kind_of(root: Root, digest: str) -> str | None:
+    """Either "file" or "tree", or None if the store lacks it."""
     for area, kind in AREAS.items():
         if root.has(area, digest):
             return kind
@@ -71,37 +93,55 @@ def kind_of(root: Root, digest: str) -> str | None:
 
 
 def with_prefix(root: Root, prefix: str) -> set[str]:
-    names = (name for area in AREAS for name in disk.list_names(root.at(f"{area}/{prefix[:2]}")))
-    return {name for name in names if name.startswith(prefix) and is_hash(name)}
+    """The stored hashes that start with `prefix`, which has at least two digits."""
+    found: set[str] = set()
+    for area in AREAS:
+        names = disk.list_names(root.at(f"{area}/{prefix[:2]}"))
+        found.update(name for name in names if name.startswith(prefix) and is_hash(name))
+    return found
 
 
-def each(root: Root, area: str, only_fan: str = "") -> Iterator[str]:
-    for fan in [only_fan] if only_fan else sorted(disk.list_names(root.at(area))):
+def each(root: Root, area: str, prefix: str = "") -> Iterator[str]:
+    """The hashes in an area, in order. `prefix`, of two digits, picks one of its subfolders."""
+    subfolders = [prefix] if prefix else sorted(disk.list_names(root.at(area)))
+    for subfolder in subfolders:
         progress.advance()
-        if len(fan) == 2:
-            names = sorted(disk.list_names(root.at(f"{area}/{fan}")))
-            yield from (name for name in names if is_hash(name) and name.startswith(fan))
+        if len(subfolder) == 2:
+            names = sorted(disk.list_names(root.at(f"{area}/{subfolder}")))
+            yield from (name for name in names if is_hash(name) and name.startswith(subfolder))
 
 
 def fingerprint(root: Root, digest: str) -> int | None:
     """A number that changes whenever a blob's files are touched; None if it is not there."""
-    if status := disk.lstat(root.object_path("blobs", digest)):
-        return int.from_bytes(os.urandom(4)) if is_suspect(root, digest) else status.st_ctime_ns
-    if not (status := disk.lstat(root.object_path("packs", digest))):
+    plain = disk.lstat(root.object_path("blobs", digest))
+    if plain is None:
+        return _fingerprint_of_pack(root, digest)
+    if is_suspect(root, digest):
+        return int.from_bytes(os.urandom(4))  # It matches no earlier one, so the blob is hashed.
+    return plain.st_ctime_ns
+
+
+def _fingerprint_of_pack(root: Root, digest: str) -> int | None:
+    recipe = disk.lstat(root.object_path("packs", digest))
+    if recipe is None:
         return None
+    total = recipe.st_ctime_ns
     named = pieces.with_bases(root, recipes.pieces_of(root, digest, lenient=True), lenient=True)
-    statuses = [status, *(disk.lstat(root.object_path("pieces", piece)) for piece in named)]
-    return sum(status.st_ctime_ns for status in statuses if status)
+    for piece in named:
+        status = disk.lstat(root.object_path("pieces", piece))
+        if status:
+            total += status.st_ctime_ns
+    return total
 
 
 def open_blob(root: Root, digest: str) -> closing[Source]:
-    """For reads that can't check the whole hash. A blob with a broken seal is hashed first."""
+    """Open a blob for reads that can't check the whole hash. An unsealed one is hashed first."""
     source = _open(root, digest)
     try:
-        if isinstance(source, FileSource) and (
-            not is_sealed(source.status) or is_suspect(root, digest)
-        ):
-            check_blob(root, digest)
+        if isinstance(source, FileSource):
+            is_trusted = is_sealed(source.status) and not is_suspect(root, digest)
+            if not is_trusted:
+                check_blob(root, digest)
     except BaseException:
         source.close()
         raise
@@ -130,6 +170,7 @@ def check_pack(root: Root, digest: str) -> None:
 
 
 def _check(root: Root, digest: str, source: Source) -> None:
+    """Hash `source` and close it. Raises DamageError unless it has the hash `digest`."""
     with closing(source):
         try:
             if digest_of(source) != digest:
@@ -148,15 +189,17 @@ def read_blob(root: Root, digest: str) -> Iterator[bytes]:
 
 
 def hashing(source: Source, digest: str, error: Callable[[str], Exception]) -> Iterator[bytes]:
-    hasher, held = blake3(), b""
+    """The blocks of `source`. If their hash is wrong, `error(digest)` comes instead of the last."""
+    hasher = blake3()
+    held_back = b""
     for block in source.blocks():
         hasher.update(block)
-        if held:
-            yield held
-        held = block
+        if held_back:
+            yield held_back
+        held_back = block
     if hasher.hexdigest() != digest:
         raise error(digest)
-    yield held
+    yield held_back
 
 
 def check_blob(root: Root, digest: str) -> None:
@@ -165,12 +208,14 @@ def check_blob(root: Root, digest: str) -> None:
     before = disk.lstat(path)
     _check(root, digest, _open(root, digest))
     if before and not is_sealed(before):
-        with suppress(OSError):  # another user's, or a read-only store: it is hashed each time
+        # Another user's blob, or one in a read-only store, stays unsealed and is hashed each time.
+        with suppress(OSError):
             os.chmod(path, root.object_mode)
             seal(path, before.st_size)
 
 
 def is_intact(root: Root, kind: str, digest: str) -> bool:
+    """Whether a blob, or a tree's own listing, is here and has the right hash."""
     try:
         if kind == "tree":
             _read_listing(root, digest)
@@ -200,6 +245,7 @@ def _read_listing(root: Root, digest: str) -> bytes:
 
 
 def read_tree(root: Root, digest: str) -> list[Node]:
+    """The nodes directly inside a tree."""
     listing = _read_listing(root, digest)
     try:
         return trees.decode(listing)
@@ -209,9 +255,11 @@ def read_tree(root: Root, digest: str) -> list[Node]:
 
 def node_of(root: Root, digest: str) -> Node | None:
     """What the store holds under a hash, without a name."""
-    if status := disk.lstat(root.object_path("blobs", digest)):
-        return Node("", "file", digest, status.st_size)
-    if (kind := kind_of(root, digest)) == "file":
+    plain = disk.lstat(root.object_path("blobs", digest))
+    if plain:
+        return Node("", "file", digest, plain.st_size)
+    kind = kind_of(root, digest)
+    if kind == "file":
         with closing(_open(root, digest)) as source:
             return Node("", "file", digest, source.size)
     if kind == "tree":
@@ -221,7 +269,8 @@ def node_of(root: Root, digest: str) -> Node | None:
 
 def walk(root: Root, digest: str) -> Iterator[tuple[str, Node]]:
     """Everything in a tree with its relative path, each folder before its contents."""
-    stack, total = [("", digest)], 0
+    stack = [("", digest)]
+    total = 0
     while stack:
         prefix, folder = stack.pop()
         nodes = read_tree(root, folder)
@@ -231,12 +280,24 @@ def walk(root: Root, digest: str) -> Iterator[tuple[str, Node]]:
         progress.advance()
         for node in nodes:
             yield prefix + node.name, node
-        stack += [(f"{prefix}{n.name}/", n.hash) for n in reversed(nodes) if n.type == "tree"]
+        for node in reversed(nodes):
+            if node.type == "tree":
+                stack.append((f"{prefix}{node.name}/", node.hash))
+
+
+def with_members(root: Root, node: Node) -> list[tuple[str, Node]]:
+    """`node` itself under the path "", and then, if it is a tree, all that `walk` gives."""
+    found = [("", node)]
+    if node.type == "tree":
+        found += walk(root, node.hash)
+    return found
 
 
 def require_whole(root: Root, node: Node) -> None:
     """Make sure that all of `node` is present, and looks untouched."""
-    members = (member for _, member in walk(root, node.hash)) if node.type == "tree" else [node]
+    members: Iterable[Node] = [node]
+    if node.type == "tree":
+        members = (member for _, member in walk(root, node.hash))
     for member in members:
         if member.kind == "file":
             with open_blob(root, member.hash) as source:
@@ -245,8 +306,13 @@ def require_whole(root: Root, node: Node) -> None:
 
 
 def sync_names(root: Root, node: Node) -> None:
-    """Before naming what no log names yet: its writer may have died before syncing its folders."""
-    members = [node, *(m for _, m in walk(root, node.hash))] if node.type == "tree" else [node]
-    fans = {f"{area}/{m.hash[:2]}" for m in members if m.hash for area in AREAS}
-    for folder in filter(os.path.isdir, map(root.at, [*sorted(fans), *AREAS])):
-        disk.sync_path(folder)
+    """Sync the folders that hold `node` and its members, before a log first names it.
+
+    Its writer may have died between renaming the objects and syncing their folders.
+    """
+    prefixes = {member.hash[:2] for _, member in with_members(root, node) if member.hash}
+    subfolders = sorted(f"{area}/{prefix}" for area in AREAS for prefix in prefixes)
+    for relative in [*subfolders, *AREAS]:
+        folder = root.at(relative)
+        if os.path.isdir(folder):
+            disk.sync_path(folder)

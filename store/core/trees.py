@@ -1,4 +1,4 @@
-"""A folder's canonical listing."""
+"""Trees: a folder's canonical listing, and the nodes in it."""
 
 import json
 import os
@@ -21,17 +21,25 @@ class Node(NamedTuple):
     """A file, an executable file, a symlink or a tree, under a name."""
 
     name: str
-    type: str
+    type: str  # "file", "exec", "link" or "tree"
     hash: str = ""
     size: int = 0
-    target: str = ""
+    target: str = ""  # only for a symlink, which has no hash and no size
 
     @property
     def kind(self) -> str:
+        """The type, without regard to the executable bit."""
         return "file" if self.type == "exec" else self.type
 
 
+def check_depth(path: str, depth: int) -> None:
+    """Refuse a folder that would lie too deep in a tree."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"{path[:200]} is nested past the limit of {MAX_DEPTH} levels")
+
+
 def digest_of(listing: bytes) -> str:
+    """A tree's hash. It is keyed, so that no file can have the hash of a tree."""
     return blake3(listing, derive_key_context="runstow tree 1").hexdigest()
 
 
@@ -43,6 +51,7 @@ def _line(node: Node) -> str:
 
 
 def encode(nodes: Iterable[Node]) -> bytes:
+    """The listing: a header, and a line of JSON for each node, in the byte order of the names."""
     ordered = sorted(nodes, key=lambda node: node.name.encode(errors="surrogateescape"))
     listing = _HEADER + "".join(map(_line, ordered)).encode()
     if len(listing) > MAX_LISTING_BYTES:
@@ -53,24 +62,26 @@ def encode(nodes: Iterable[Node]) -> bytes:
 def decode(listing: bytes) -> list[Node]:
     """Parse a listing that may come from anywhere: no name in the result can leave its folder."""
     try:
-        rows = json.loads(b"[" + listing.rstrip(b"\n").replace(b"\n", b",") + b"]")
-        nodes = [Node(**row) for row in rows[1:]]
-        sound = all(map(_is_sound, nodes)) and encode(nodes) == listing
+        _header, *rows = json.loads(b"[" + listing.rstrip(b"\n").replace(b"\n", b",") + b"]")
+        nodes = [Node(**row) for row in rows]
+        is_canonical = all(map(_is_valid, nodes)) and encode(nodes) == listing
     except (ValueError, TypeError, RecursionError):
-        sound = False
-    if not sound or len({os.fsencode(node.name) for node in nodes}) < len(nodes):
+        is_canonical = False
+    if not is_canonical or _repeats_a_name(nodes):
         raise DamageError("it is not a canonical listing of version 1")
     return nodes
 
 
-def _is_sound(node: Node) -> bool:
+def _repeats_a_name(nodes: list[Node]) -> bool:
+    return len({os.fsencode(node.name) for node in nodes}) < len(nodes)
+
+
+def _is_valid(node: Node) -> bool:
     if not isinstance(node.name, str) or part_problem(node.name):
         return False
     if node.type == "link":
-        return (
-            isinstance(node.target, str)
-            and 0 not in (target := os.fsencode(node.target))
-            and bool(target)
-        )
-    is_size = type(node.size) is int and node.size >= 0
-    return node.type in ("file", "exec", "tree") and is_hash(node.hash) and is_size
+        if not isinstance(node.target, str) or not node.target:
+            return False
+        return b"\0" not in os.fsencode(node.target)
+    has_size = type(node.size) is int and node.size >= 0
+    return node.type in ("file", "exec", "tree") and is_hash(node.hash) and has_size
