@@ -7,7 +7,7 @@ import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from runstow.store.core import caches, locking, names, objects, reserve, scratch, views
+from runstow.store.core import caches, file_names, locking, names, objects, reserve, scratch, views
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.errors import DamageError
@@ -141,7 +141,7 @@ class _Sweep:
                 )
                 self._remove_object(path)
                 if not self._dry_run:
-                    disk.remove(root.object_path("cache/names", digest))
+                    file_names.forget(root, digest)
         self._sweep_pieces(packed, dropped)
 
     def _is_spared(

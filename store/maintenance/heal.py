@@ -3,11 +3,9 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-from runstow.store.core import ingest, locking, objects
+from runstow.store.core import file_notes, ingest, locking, objects
 from runstow.store.core.batch import Batch
-from runstow.store.core.caches import Cache
 from runstow.store.core.packed import recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import RunstowError
@@ -85,14 +83,7 @@ def _sources(root: Root, wanted: set[str]) -> Iterator[tuple[str, str]]:
             yield digest, os.path.join(str(top), holder.path).rstrip("/")
     for digest in wanted:
         yield from ((digest, path) for path in _views_of(root, digest))
-    for name in disk.list_names(root.at("cache/files")) if wanted else ():
-        notes = Cache[Any](root, f"files/{name}").read() or {}
-        for file, note in notes.get("files", {}).items():
-            if note[4] in wanted:
-                yield (
-                    note[4],
-                    f"{notes['path']}/{file}" if os.path.isdir(notes["path"]) else notes["path"],
-                )
+    yield from file_notes.paths_that_had(root, wanted)
 
 
 def _views_of(root: Root, digest: str) -> list[str]:

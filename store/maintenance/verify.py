@@ -116,8 +116,7 @@ def verify(root: Root) -> tuple[Verified, Marks]:
         why = f"its newest entry is lost; choose one with `runstow tag {shell_word(ref.name)} HASH`"
         result.problems.append(Problem("missing", "head", ref.name, why))
     damage.note(root, damaged := {problem.what for problem in result.problems})
-    for digest in set(disk.list_names(root.at("cache/suspects"))) - damaged:
-        disk.remove(root.at(f"cache/suspects/{digest}"))
+    objects.clear_suspects(root, still_damaged=damaged)
     result.bytes += sum(
         s.st_size
         for d in objects.each(root, "pieces")
