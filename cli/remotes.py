@@ -54,7 +54,7 @@ def remote(url: str | None, unset: bool) -> None:
     """Show or set the remote that is pushed to and fetched from.
 
     A running agent or `run` follows the change. For a path, this also accepts the store that is
-    there now, or a new one, in place of the one that was. $RUNSTOW_REMOTE goes before what is
+    there now, or a new one, in place of the one that was. $RUNSTOW_REMOTE overrides what is
     recorded here.
     """
     if url and unset:

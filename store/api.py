@@ -23,7 +23,7 @@ from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.history import refs
 from runstow.store.history.entry import Entry, Move
 from runstow.store.history.refs import Ref
-from runstow.store.remotes import origin
+from runstow.store.remotes import setting
 from runstow.store.system import disk, progress
 from runstow.store.system.paths import is_within
 
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from runstow.store.maintenance.gc import Collected
     from runstow.store.maintenance.verify import Verified
     from runstow.store.packs.packer import Packed
+    from runstow.store.remotes.fetching import Fetcher
     from runstow.store.remotes.results import Transferred
 
 PathLike = str | os.PathLike[str]
@@ -117,9 +118,13 @@ class Store:
     def _is_view(self, path: str) -> bool:
         return is_within(os.path.dirname(path), self._root.at("views"))
 
-    def _origin(self) -> origin.Origin | None:
-        url = self._remote or origin.configured(self._root)
-        return origin.Origin(opening.create(self._root), url) if url else None
+    def _origin(self) -> "Fetcher | None":
+        url = self._remote or setting.configured(self._root)
+        if not url:
+            return None
+        from runstow.store.remotes.fetching import Fetcher
+
+        return Fetcher(opening.create(self._root), url)
 
     def _find(self, spec: str) -> specs.Found:
         elsewhere = self._origin()
@@ -325,32 +330,24 @@ class Store:
 
     def push(self, url: str | None = None, prefix: str = "") -> "Transferred":
         """Send what the remote lacks of the refs whose names start with `prefix`."""
-        from runstow.store.remotes import places, transfer
+        from runstow.store.remotes import transfer
 
-        root, url = opening.open_store(self._root), self._url(url)
-        if prefix or not places.is_same(url, origin.configured(root)):
-            return transfer.push(root, url, prefix).sent
-        return transfer.push_and_report(root, url).sent
+        root = opening.open_store(self._root)
+        url = self._url(url)
+        if transfer.is_reported(root, url, prefix):
+            return transfer.push_and_report(root, url).sent
+        return transfer.push(root, url, prefix).sent
 
     def pull(
         self, url: str | None = None, prefix: str = "", *, refs_only: bool = False
     ) -> "Transferred":
         """Fetch what this store lacks. With `refs_only`, content comes when it is asked for."""
-        from runstow.store.remotes import endpoints, places, transfer
+        from runstow.store.remotes import transfer
 
-        root, url = self._root, self._url(url)
-        remote = endpoints.open_source(root, url)
-        result = transfer.pull(opening.create(root), remote, prefix, refs_only)
-        if refs_only and not origin.configured(root):
-            origin.record(root, origin.Setting(url))
-        if isinstance(remote, endpoints.StoreEndpoint) and places.is_same(
-            url, origin.configured(root)
-        ):
-            places.remember(root, url, remote.root)
-        return result
+        return transfer.pull(self._root, self._url(url), prefix, refs_only=refs_only)
 
     def _url(self, url: str | None) -> str:
-        if found := url or self._remote or origin.configured(self._root):
+        if found := url or self._remote or setting.configured(self._root):
             return os.fspath(found)
         raise InputError("no remote: give its URL, or record one with `runstow remote URL`")
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from runstow.store.errors import RunstowError
 from runstow.store.history import refs
-from runstow.store.remotes import origin, places, push_state
-from runstow.store.remotes.origin import require_no_secret
+from runstow.store.remotes import choosing, push_state, setting, urls
 from runstow.store.remotes.push_state import PushState
 from runstow.store.remotes.results import Pushed, Transferred
+from runstow.store.remotes.urls import require_no_secret
 from runstow.store.repository import Repository, root_of
 from runstow.store.system import disk, progress
 from runstow.store.system.versions import FileVersion
@@ -31,17 +31,17 @@ _CHECK_CHOICE_EVERY_SECONDS = 0.25
 
 def configured(repository: Repository) -> str | None:
     """The remote's URL: $RUNSTOW_REMOTE, or else the one that the store records."""
-    return origin.configured(root_of(repository))
+    return setting.configured(root_of(repository))
 
 
 def record_agent_key(repository: Repository, url: str | None, agent_config: str = "") -> None:
     """Record an agent's `remote` key. Without one, take back what that same agent recorded."""
-    origin.configure(root_of(repository), url, agent_config)
+    choosing.record_agent_key(root_of(repository), url, agent_config)
 
 
 def choose(repository: Repository, url: str | None) -> None:
     """Record a person's choice of remote, or of none, and accept whatever store is there now."""
-    origin.choose(root_of(repository), url)
+    choosing.choose(root_of(repository), url)
 
 
 def state(repository: Repository) -> PushState | None:
@@ -79,11 +79,11 @@ class RemoteChoice:
     def __init__(self, repository: Repository, agent_key: str | None) -> None:
         self._root = root_of(repository)
         self._agent_key = agent_key
-        self._version_at_start = origin.recorded_version(self._root) if agent_key else None
+        self._version_at_start = setting.recorded_version(self._root) if agent_key else None
 
     def current(self) -> Remote | None:
         """The remote that is chosen now, if any. It raises if the setting can't be used."""
-        version = origin.recorded_version(self._root)
+        version = setting.recorded_version(self._root)
         url = self._url(version)
         if url is None:
             return None
@@ -92,10 +92,10 @@ class RemoteChoice:
 
     def _url(self, version: FileVersion | None) -> str | None:
         if not self._agent_key:
-            return origin.configured(self._root)
+            return setting.configured(self._root)
         if version == self._version_at_start:
             return self._agent_key
-        recorded = origin.recorded(self._root)
+        recorded = setting.recorded(self._root)
         if recorded is None:
             return None
         is_another_agents = recorded.agent_config is not None
@@ -137,5 +137,5 @@ class RemoteChoice:
     def _forget_state_unless_chosen_again(self, url: str) -> None:
         with suppress(OSError, RunstowError):
             chosen = self.current()
-            if chosen is None or not places.is_same(chosen.url, url):
+            if chosen is None or not urls.is_same(chosen.url, url):
                 push_state.forget(self._root, url)

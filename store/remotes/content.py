@@ -1,4 +1,4 @@
-"""Copying the objects that one end lacks: pieces before packs, members before trees."""
+"""Copying the objects that one side lacks: pieces before packs, members before trees."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -6,116 +6,147 @@ from collections.abc import Iterable, Iterator
 from runstow.store.core import objects, trees
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.trees import Node
-from runstow.store.errors import DamageError, FormatError, NotFoundError, describe
-from runstow.store.remotes import endpoints
-from runstow.store.remotes.endpoints import Endpoint, Receiver, StoreEndpoint
+from runstow.store.errors import DamageError, FormatError, NotFoundError, RunstowError
+from runstow.store.remotes.endpoint import Endpoint, Receiver, checked_blocks
 from runstow.store.remotes.results import Transferred
+from runstow.store.remotes.store_endpoint import StoreEndpoint
 from runstow.store.system import progress, threads
 
 WORKERS = 4
-_GROUP_OBJECTS, _GROUP_BYTES = 32, 4 << 20
+# Asking a bucket what it has is mostly waiting, so more threads do that.
+_LISTING_WORKERS = 4 * WORKERS
+_GROUP_OBJECTS = 32
+_GROUP_BYTES = 4 << 20
+_LONGEST_CHAIN = 64
 
 
 class Copier:
-    """Content that is missing or damaged at the source is noted in `failed`; the rest goes on."""
+    """Copies content from one endpoint to another, and counts it in `result`.
+
+    What is missing or damaged at the source is noted in `failed`, and the rest goes on. Unless it
+    is `thorough`, it doesn't look into a tree that a bucket already has.
+    """
 
     def __init__(
-        self, source: Endpoint, target: Endpoint, result: Transferred, thorough: bool = True
+        self, source: Endpoint, target: Endpoint, result: Transferred, *, thorough: bool = True
     ) -> None:
-        self._source, self._target, self._result = source, target, result
+        self._source = source
+        self._target = target
+        self._result = result
         self._trusts_trees = target.has_whole_trees and not thorough
-        self._lock = threading.Lock()
+        self._result_lock = threading.Lock()
         self._piece_locks: dict[str, threading.Lock] = {}
         self._members: dict[str, list[Node]] = {}
-        self.failed: dict[str, str] = {}
+        # By hash, why an object was not copied. A tree has the error of a member that failed.
+        self.failed: dict[str, RunstowError] = {}
 
     def copy(self, nodes: Iterable[Node]) -> None:
-        levels, files = list[list[str]](), dict[str, Node]()
+        """Copy these files and trees, with all that is in them."""
+        files, trees_by_depth = self._walk(nodes)
+        self._copy_files(files)
+        for digests in reversed(trees_by_depth):
+            for digest in digests:
+                self._fail_if_a_member_failed(digest)
+            whole = [Node("", "tree", digest) for digest in digests if digest not in self.failed]
+            self._send_all("trees", whole)
+
+    def copy_listing(self, digest: str) -> None:
+        """Copy a tree without its members."""
+        self._send_all("trees", [Node("", "tree", digest)])
+
+    def _walk(self, nodes: Iterable[Node]) -> tuple[list[Node], list[list[str]]]:
+        """All files at or below `nodes`, and the hashes of the trees at each depth."""
+        files: dict[str, Node] = {}
+        trees_by_depth: list[list[str]] = []
         level = {node.hash: node for node in nodes}
         while level:
-            if len(levels) > trees.MAX_DEPTH:
+            if len(trees_by_depth) > trees.MAX_DEPTH:
                 raise DamageError("a tree is nested past the limit")
             files |= {digest: node for digest, node in level.items() if node.kind == "file"}
-            folders = [digest for digest, node in level.items() if node.kind == "tree"]
-            levels.append(folders)
-            listings = threads.in_parallel(self._listing, folders, min(WORKERS, len(folders)))
-            level = {node.hash: node for listing in listings for node in listing if node.hash}
-        self._copy_files(list(files.values()))
-        for folders in reversed(levels):
-            for digest in folders:
-                lacking = (
-                    self.failed[n.hash] for n in self._members[digest] if n.hash in self.failed
-                )
-                self.failed |= {digest: why} if (why := next(lacking, None)) else {}
-            self._send_all("trees", [Node("", "tree", d) for d in folders if d not in self.failed])
+            digests = [digest for digest, node in level.items() if node.kind == "tree"]
+            trees_by_depth.append(digests)
+            workers = min(WORKERS, len(digests))
+            level = {}
+            for members in threads.in_parallel(self._members_of, digests, workers):
+                level |= {node.hash: node for node in members if node.hash}
+        return list(files.values()), trees_by_depth
 
-    def _listing(self, digest: str) -> list[Node]:
+    def _members_of(self, digest: str) -> list[Node]:
         if digest not in self._members:
-            self._members[digest] = []
-            is_there = self._target.has("trees", digest)
-            # A store's own copy is the cheaper one to read.
-            end = (
-                self._target
-                if is_there and isinstance(self._target, StoreEndpoint)
-                else self._source
-            )
-            try:
-                if not (is_there and self._trusts_trees):
-                    with end.open("trees", digest) as source:
-                        self._members[digest] = trees.decode(
-                            b"".join(endpoints.checked("trees", digest, source))
-                        )
-            except (NotFoundError, DamageError) as error:
-                self.failed |= (
-                    {} if is_there and self._target.has_whole_trees else {digest: describe(error)}
-                )
+            self._members[digest] = self._read_members(digest)
         return self._members[digest]
 
-    def _copy_files(self, files: list[Node]) -> None:
-        def form(node: Node) -> str | None:
-            self._target.doubt(node.hash, node.size)
-            if self._target.has("blobs", node.hash) or self._target.has("packs", node.hash):
-                return None
-            return "packs" if self._source.has("packs", node.hash) else "blobs"
+    def _read_members(self, digest: str) -> list[Node]:
+        """A tree's members, or none if they need no look or can't be read."""
+        is_at_target = self._target.has("trees", digest)
+        if is_at_target and self._trusts_trees:
+            return []
+        # A store's own copy is the cheaper one to read.
+        if is_at_target and isinstance(self._target, StoreEndpoint):
+            side: Endpoint = self._target
+        else:
+            side = self._source
+        try:
+            return trees.decode(_read_whole(side, "trees", digest))
+        except (NotFoundError, DamageError) as error:
+            is_whole_at_target = is_at_target and self._target.has_whole_trees
+            if not is_whole_at_target:
+                self._note_failure(digest, error)
+            return []
 
-        is_remote = self._target.has_whole_trees or self._source.has_whole_trees
-        forms = list(
-            threads.in_parallel(form, files, 4 * WORKERS if is_remote and files[1:] else 1)
-        )
-        plain = [node for node, area in zip(files, forms, strict=True) if area == "blobs"]
+    def _fail_if_a_member_failed(self, digest: str) -> None:
+        for member in self._members[digest]:
+            if member.hash in self.failed:
+                self.failed[digest] = self.failed[member.hash]
+                return
+
+    def _copy_files(self, files: list[Node]) -> None:
+        has_bucket = self._target.has_whole_trees or self._source.has_whole_trees
+        workers = _LISTING_WORKERS if has_bucket and len(files) > 1 else 1
+        areas = list(threads.in_parallel(self._area_to_send, files, workers))
+        plain = [node for node, area in zip(files, areas, strict=True) if area == "blobs"]
+        packed = [node for node, area in zip(files, areas, strict=True) if area == "packs"]
         progress.expect(sum(node.size for node in plain))
         self._send_all("blobs", plain)
-        for node in (node for node, area in zip(files, forms, strict=True) if area == "packs"):
+        for node in packed:
             try:
-                with self._source.open("packs", node.hash) as source:
-                    recipe = recipes.decode(
-                        b"".join(endpoints.checked("packs", node.hash, source)), node.hash
-                    )
-                if isinstance(self._source, StoreEndpoint) and self._target.has_whole_trees:
-                    objects.check_pack(self._source.root, node.hash)  # a bucket can't check it
-                list(
-                    threads.in_parallel(
-                        self.copy_piece, {s.piece for s in recipe.segments}, WORKERS
-                    )
-                )
-                self._send_all("packs", [node])
+                self._copy_packed(node)
             except (NotFoundError, DamageError) as error:
-                self.failed[node.hash] = describe(error)
+                self._note_failure(node.hash, error)
 
-    def copy_piece(self, digest: str, chain: tuple[str, ...] = ()) -> None:
+    def _area_to_send(self, node: Node) -> str | None:
+        """The form in which a file is sent, or None if the target has it in either."""
+        self._target.forget_if_wrong_size(node.hash, node.size)
+        if self._target.has("blobs", node.hash) or self._target.has("packs", node.hash):
+            return None
+        return "packs" if self._source.has("packs", node.hash) else "blobs"
+
+    def _copy_packed(self, node: Node) -> None:
+        recipe = recipes.decode(_read_whole(self._source, "packs", node.hash), node.hash)
+        if isinstance(self._source, StoreEndpoint) and self._target.has_whole_trees:
+            # A bucket can't check a pack that it receives.
+            objects.check_pack(self._source.root, node.hash)
+        digests = {segment.piece for segment in recipe.segments}
+        list(threads.in_parallel(self._copy_piece, digests, WORKERS))
+        self._send_all("packs", [node])
+
+    def _copy_piece(self, digest: str, dependents: tuple[str, ...] = ()) -> None:
+        """Copy a piece after its base. `dependents` are the pieces that wait for this one."""
         if self._target.has("pieces", digest):
             return
-        if digest in chain or len(chain) > 64:
+        if digest in dependents or len(dependents) > _LONGEST_CHAIN:
             raise pieces.damaged(digest, "its bases form a circle")
         with self._source.open("pieces", digest) as source:
-            if base := pieces.read_index(source, digest).base:
-                self.copy_piece(base, (*chain, digest))
+            base = pieces.read_index(source, digest).base
+            if base:
+                self._copy_piece(base, (*dependents, digest))
             with self._piece_locks.setdefault(digest, threading.Lock()):
-                if not self._target.has("pieces", digest):
-                    progress.expect(source.size)
-                    with self._target.receiving() as receive:
-                        receive("pieces", digest, source, base)
-                    self._count(source.size)
+                if self._target.has("pieces", digest):
+                    return
+                progress.expect(source.size)
+                with self._target.receiving() as receive:
+                    receive("pieces", digest, source, base)
+                self._count(source.size)
 
     def _send_all(self, area: str, nodes: list[Node]) -> None:
         def send(group: list[Node]) -> None:
@@ -133,24 +164,34 @@ class Copier:
                     receive(area, digest, source, None)
                 self._count(source.size)
         except (NotFoundError, DamageError, FormatError) as error:
-            self.failed[digest] = describe(error)
+            self._note_failure(digest, error)
 
-    def copy_one(self, area: str, digest: str) -> None:
-        self._send_all(area, [Node("", "file", digest)])
+    def _note_failure(self, digest: str, error: RunstowError) -> None:
+        # A traceback would keep alive the blocks that its frames hold.
+        self.failed[digest] = error.with_traceback(None)
 
-    def _count(self, size: int) -> None:
-        with self._lock:
+    def _count(self, size_bytes: int) -> None:
+        with self._result_lock:
             self._result.objects += 1
-            self._result.bytes += size
+            self._result.bytes += size_bytes
+
+
+def _read_whole(side: Endpoint, area: str, digest: str) -> bytes:
+    """The checked bytes of a tree's listing or a pack's recipe."""
+    with side.open(area, digest) as source:
+        return b"".join(checked_blocks(area, digest, source))
 
 
 def _grouped(nodes: list[Node]) -> Iterator[list[Node]]:
-    """Small objects are made durable together; a large one as soon as it has arrived."""
-    group, size = [], 0
+    """Groups that are made durable together: many small objects, or up to the next large one."""
+    group: list[Node] = []
+    size_bytes = 0
     for node in nodes:
         group.append(node)
-        size += node.size
-        if len(group) >= _GROUP_OBJECTS or size >= _GROUP_BYTES:
+        size_bytes += node.size
+        if len(group) >= _GROUP_OBJECTS or size_bytes >= _GROUP_BYTES:
             yield group
-            group, size = [], 0
-    yield from [group] if group else []
+            group = []
+            size_bytes = 0
+    if group:
+        yield group

@@ -12,7 +12,10 @@ def folders_above(path: str) -> Folders:
     """The directory `path` and its parents, as far up as its mount point."""
     mount_points = _mount_points()
     folders: Folders = {}
-    while identity := _identity(path):
+    while True:
+        identity = _identity(path)
+        if identity is None:
+            break
         folders[path] = identity
         if os.path.ismount(path) or path in mount_points:
             break
@@ -31,6 +34,7 @@ def is_still_mounted(path: str, folders: Folders) -> bool:
 
 
 def _identity(path: str) -> list[int] | None:
+    """A list rather than a tuple, so that it equals what comes back from JSON."""
     try:
         status = os.stat(path)
     except OSError:
@@ -39,11 +43,15 @@ def _identity(path: str) -> list[int] | None:
 
 
 def _mount_points() -> set[str]:
-    """These include bind mounts, which `os.path.ismount` misses."""
+    """All mount points. These include bind mounts, which `os.path.ismount` misses."""
     points = set()
     with suppress(OSError), open("/proc/self/mounts", "rb") as table:
         for line in table:
-            escaped = line.split(b" ")[1]
-            point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), escaped)
-            points.add(os.fsdecode(point))
+            _device, escaped, *_ = line.split(b" ")
+            points.add(os.fsdecode(_unescaped(escaped)))
     return points
+
+
+def _unescaped(field: bytes) -> bytes:
+    """The kernel writes a space and its like as a backslash and three octal digits."""
+    return re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)

@@ -8,8 +8,7 @@ from typing import TypedDict
 
 from runstow.store.core.caches import Cache
 from runstow.store.core.root import Root
-from runstow.store.errors import DamageError
-from runstow.store.remotes import origin, places
+from runstow.store.remotes import setting, urls
 
 
 class PushState(TypedDict, total=False):
@@ -43,14 +42,14 @@ def read(root: Root) -> PushState | None:
 def _read_for(root: Root, url: str) -> PushState | None:
     """The state, if it is about `url`."""
     state = read(root)
-    if state and places.is_same(state.get("url"), url):
+    if state and urls.is_same(state.get("url"), url):
         return state
     return None
 
 
 def begin(root: Root, url: str) -> float:
     """Note that a push to `url` begins. Returns the time, to be passed to `end`."""
-    origin.require_no_secret(url)
+    urls.require_no_secret(url)
     state = _read_for(root, url) or PushState(url=url)
     now = root.clock.now()
     state["behind_since"] = state.get("behind_since") or now
@@ -74,7 +73,24 @@ def forget(root: Root, url: str) -> None:
     """Drop the state of pushes to `url`, which is no longer the remote."""
     if _read_for(root, url):
         with suppress(OSError):
-            _cache(root).remove()
+            clear(root)
+
+
+def clear(root: Root) -> None:
+    """Drop the state, whichever remote it is about."""
+    _cache(root).remove()
+
+
+def clear_unless_about(root: Root, url: str) -> None:
+    state = _cache(root).read() or {}
+    if not urls.is_same(state.get("url"), url):
+        clear(root)
+
+
+def url_of_last_complete_push(root: Root) -> str | None:
+    """Where it went, even if that remote has been unset since."""
+    state = _cache(root).read() or {}
+    return state.get("url") if state.get("pushed") else None
 
 
 def _write(root: Root, state: PushState) -> None:
@@ -83,7 +99,5 @@ def _write(root: Root, state: PushState) -> None:
 
 
 def _is_recorded(root: Root, url: str) -> bool:
-    with suppress(DamageError):
-        recorded = origin.recorded(root)
-        return recorded is not None and places.is_same(recorded.url, url)
-    return False
+    recorded = setting.recorded_if_sound(root)
+    return recorded is not None and urls.is_same(recorded.url, url)

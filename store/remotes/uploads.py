@@ -6,11 +6,11 @@ time on a thread of its own, and the caller asks the server meanwhile whether it
 
 import queue
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from runstow.store.system import progress
+from runstow.store.system.clock import Clock
 
 _TICK_SECONDS = 0.1
 
@@ -30,16 +30,22 @@ class Upload:
         send: Callable[[Iterator[bytes]], object],
         probe: Callable[[], None],
         quiet_seconds: float,
+        clock: Clock,
     ) -> None:
-        self._send, self._probe, self._quiet_seconds = send, probe, quiet_seconds
-        self._blocks: queue.Queue[bytes | None] = queue.Queue(2)  # None follows the last
+        self._send = send
+        self._probe = probe
+        self._quiet_seconds = quiet_seconds
+        self._clock = clock
+        # None follows the last block.
+        self._blocks: queue.Queue[bytes | None] = queue.Queue(2)
         self._has_ended = threading.Event()
         self._is_abandoned = False
         self._error: BaseException | None = None
         self._probe_at = 0.0
 
     def run(self, blocks: Iterable[bytes]) -> None:
-        thread = threading.Thread(target=self._serve, daemon=True)
+        """Send these blocks, and wait until the server has taken them all."""
+        thread = threading.Thread(target=self._send_on_thread, daemon=True)
         thread.start()
         try:
             for block in blocks:
@@ -49,7 +55,7 @@ class Upload:
                 progress.advance(len(block))
             self._hand_over(None)
             while not self._has_ended.wait(_TICK_SECONDS):
-                self._keep_watch()
+                self._probe_if_due()
         except BaseException:
             # A request can't be cancelled, but no further one begins.
             self._is_abandoned = True
@@ -60,21 +66,23 @@ class Upload:
             raise self._error
 
     def _hand_over(self, block: bytes | None) -> None:
-        self._probe_at = time.monotonic() + self._quiet_seconds
+        """Queue a block for the sending thread, unless that has ended."""
+        self._probe_at = self._clock.monotonic() + self._quiet_seconds
         while not self._has_ended.is_set():
             try:
                 self._blocks.put(block, timeout=_TICK_SECONDS)
                 return
             except queue.Full:
-                self._keep_watch()
+                self._probe_if_due()
 
-    def _keep_watch(self) -> None:
+    def _probe_if_due(self) -> None:
+        """Report that the wait goes on, and after a long silence, ask the server."""
         progress.advance()
-        if time.monotonic() >= self._probe_at:
+        if self._clock.monotonic() >= self._probe_at:
             self._probe()
-            self._probe_at = time.monotonic() + self._quiet_seconds
+            self._probe_at = self._clock.monotonic() + self._quiet_seconds
 
-    def _serve(self) -> None:
+    def _send_on_thread(self) -> None:
         try:
             self._send(self._received())
         except BaseException as error:
@@ -83,6 +91,7 @@ class Upload:
             self._has_ended.set()
 
     def _received(self) -> Iterator[bytes]:
+        """The queued blocks, for the sending thread."""
         while not self._is_abandoned:
             with suppress(queue.Empty):
                 block = self._blocks.get(timeout=_TICK_SECONDS)

@@ -14,10 +14,10 @@ import pytest
 import scenes
 from helpers import agent, cli, cli_json, entries, put, read, repository, rot, wait_for, write
 
-from runstow.store import RemoteError, Store
+from runstow.store import RemoteError, Store, pushing
 from runstow.store.core.caches import Cache
 from runstow.store.history import refs
-from runstow.store.remotes import disks, origin, transfer
+from runstow.store.remotes import choosing, disks, transfer
 from runstow.store.system import progress
 from runstow.watcher.agent import status
 from runstow.watcher.agent.maintenance import Maintenance
@@ -93,7 +93,7 @@ def test_retention_waits_for_the_store_that_was_there(
     save(store)
     settings = {"remote": hub} if way == "agent key" else {}
     if way == "recorded":
-        origin.choose(repository(store), hub)
+        pushing.choose(repository(store), hub)
     if way == "environment":
         monkeypatch.setenv("RUNSTOW_REMOTE", f"file://{hub}/")
     chores_of(**settings).wind_up()
@@ -102,7 +102,7 @@ def test_retention_waits_for_the_store_that_was_there(
         Store(hub).init()
     shutil.rmtree(store.path / "cache")
     if way == "agent key":
-        origin.configure(repository(store), hub)  # as at each start
+        pushing.record_agent_key(repository(store), hub)  # as at each start
     save(store, 2)
     chores_of(**settings).wind_up()
     assert unexpired(store) == 3
@@ -132,7 +132,7 @@ def test_a_one_off_export_can_be_deleted_and_made_again(store, hub, deleted):
     cli("push", "./out/exp")
     shutil.rmtree(deleted)
     assert "a new one is made" in cli("push", "./out/exp").err
-    assert read(Store("out/exp"), "r") == b"x" and origin.configured(repository(store)) == hub
+    assert read(Store("out/exp"), "r") == b"x" and pushing.configured(repository(store)) == hub
 
 
 @pytest.mark.parametrize("command", ["push", "pull"])
@@ -152,7 +152,7 @@ def test_a_one_off_path_on_an_unmounted_disk_has_a_way_out(store, hub):
     assert f"`runstow --store {hub} init`" in cli("push", hub, code=1).err
     cli("--store", hub, "init")
     cli("push", hub)
-    assert origin.configured(repository(store)) is None
+    assert pushing.configured(repository(store)) is None
 
 
 def test_a_store_that_was_a_mount_point_is_not_made_again(store, monkeypatch):
@@ -171,9 +171,9 @@ def test_the_configured_remote_is_no_one_off_when_typed(store, hub, monkeypatch,
     if way == "environment":
         monkeypatch.setenv("RUNSTOW_REMOTE", hub)
     elif way == "agent key":
-        origin.configure(repository(store), hub)
+        pushing.record_agent_key(repository(store), hub)
     else:
-        origin.choose(repository(store), "./link/hub" if way == "by a link" else hub)
+        pushing.choose(repository(store), "./link/hub" if way == "by a link" else hub)
     cli("push")
     shutil.rmtree(hub)
     if is_replaced:
@@ -236,7 +236,7 @@ def test_a_remote_of_the_first_version_is_not_made_anew(store, hub, chores_of, w
         )
     unmount()
     for _ in range(2):
-        origin.configure(repository(store), hub)
+        pushing.record_agent_key(repository(store), hub)
         chores_of().wind_up()
         shutil.rmtree(store.path / "cache")
     assert os.listdir("mnt") == [] and unexpired(store) == 2
@@ -257,7 +257,7 @@ def test_a_remote_of_the_first_version_is_remembered_when_it_is_met(store, hub):
 
 def test_only_a_person_makes_a_store_in_a_directory_that_is_not_there(store, hub, chores_of):
     save(store, 2)
-    origin.choose(repository(store), f"{hub}/deep/store")
+    pushing.choose(repository(store), f"{hub}/deep/store")
     chores_of().wind_up()
     assert os.listdir("mnt") == [] and unexpired(store) == 2
     assert "runstow push" in push_state(store)["error"]
@@ -280,11 +280,11 @@ def test_a_disk_that_goes_in_the_middle_of_a_push_gets_no_store(store, hub):
 @pytest.mark.parametrize("name", ["remote.json", "remotes.json"])
 def test_damaged_settings_keep_retention_waiting(store, hub, chores_of, name):
     save(store, 2)
-    origin.choose(repository(store), hub)
+    pushing.choose(repository(store), hub)
     write(store.path / name, "[")
     chores_of().wind_up()
     assert unexpired(store) == 2
-    origin.choose(repository(store), hub)
+    pushing.choose(repository(store), hub)
     chores_of().wind_up()
     assert unexpired(store) == 1
 
@@ -293,21 +293,21 @@ def test_a_ref_that_is_held_back_keeps_its_entries(store, hub, chores_of):
     save(store, 3)
     digest = store.hash("run/w@{1}")
     rot(store.path / "blobs" / digest[:2] / digest)
-    origin.choose(repository(store), hub)
+    pushing.choose(repository(store), hub)
     chores_of().wind_up()
     assert unexpired(store) == 3
 
 
 def test_what_one_remote_has_does_not_count_for_the_next(store, hub, chores_of):
     save(store)
-    origin.choose(repository(store), hub)
+    pushing.choose(repository(store), hub)
     maintenance = chores_of()
     step_until(maintenance, lambda: push_state(store).get("pushed"))
-    origin.choose(repository(store), f"{hub}-2/store")
+    pushing.choose(repository(store), f"{hub}-2/store")
     save(store)
     step_until(maintenance, lambda: push_state(store).get("error"))
     assert unexpired(store) == 2 and len(Store(hub).log("run/w")) == 1
-    origin.choose(repository(store), None)  # in the middle of the backoff
+    pushing.choose(repository(store), None)  # in the middle of the backoff
     step_until(maintenance, lambda: unexpired(store) == 1)
     assert not push_state(store)
 
@@ -315,13 +315,13 @@ def test_what_one_remote_has_does_not_count_for_the_next(store, hub, chores_of):
 @pytest.mark.parametrize("is_last_turn", [False, True], ids=["agent", "end of run"])
 def test_a_push_under_way_follows_a_new_remote(store, hub, chores_of, monkeypatch, is_last_turn):
     save(store, 2)
-    origin.choose(repository(store), hub)
+    pushing.choose(repository(store), hub)
     real_push, has_ended = transfer.push, threading.Event()
 
     def push_for_ever_to_the_old(root, url, **more):
         if url != hub:
             return real_push(root, url, **more)
-        origin.choose(root, f"{hub}-2")
+        choosing.choose(root, f"{hub}-2")
         try:
             wait_for(progress.advance)
         finally:
@@ -356,11 +356,11 @@ def test_the_agents_key_holds_until_the_command_changes_it_and_again_after_a_rel
 
 
 def test_an_agent_without_the_key_takes_back_only_its_own_remote(store, hub):
-    origin.configure(repository(store), hub, "/etc/a.toml")
-    origin.configure(repository(store), None, "/etc/b.toml")
-    assert origin.configured(repository(store)) == hub
-    origin.configure(repository(store), None, "/etc/a.toml")
-    assert origin.configured(repository(store)) is None
+    pushing.record_agent_key(repository(store), hub, "/etc/a.toml")
+    pushing.record_agent_key(repository(store), None, "/etc/b.toml")
+    assert pushing.configured(repository(store)) == hub
+    pushing.record_agent_key(repository(store), None, "/etc/a.toml")
+    assert pushing.configured(repository(store)) is None
 
 
 @pytest.fixture
@@ -385,7 +385,7 @@ def test_an_entry_waits_for_its_push_and_no_longer_whatever_the_clock_does(
 ):
     set_clock(-2 * HOUR)
     save(store)
-    origin.choose(repository(store), hub)
+    pushing.choose(repository(store), hub)
     set_clock(0)
     maintenance = chores_of()
     step_until(maintenance, lambda: push_state(store).get("pushed"))

@@ -313,7 +313,7 @@ def link(server, bucket, monkeypatch):
     """The way to the bucket, at 4 MB/s. A second of silence counts as a hang."""
     made = servers.SlowLink(server.port, 4e6)
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{made.port}")
-    monkeypatch.setattr("runstow.store.remotes.bucket._SILENCE_SECONDS", 1)
+    monkeypatch.setattr("runstow.store.remotes.bucket_client._SILENCE_SECONDS", 1)
     yield made
     made.close()
 
