@@ -14,25 +14,34 @@ from botocore.exceptions import BotoCoreError, ClientError
 from helpers import wait_for
 
 WEED = os.environ.get("RUNSTOW_WEED")
+ACCESS_KEY = "tester"
+REGION = "us-east-1"
 SECRET = "not-a-real-secret"
 
 
 def free_ports(count):
     with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+        ports = []
+        for _ in range(count):
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            ports.append(port_of(listener))
+        return ports
+
+
+def port_of(listener):
+    _host, port = listener.getsockname()
+    return port
 
 
 def environment(port):
-    """Without an endpoint and keys, an S3 client would call the cloud's metadata address."""
-    keys = {
-        "AWS_ACCESS_KEY_ID": "tester",
+    """The variables that point an S3 client at this port.
+
+    Without an endpoint and keys, the client would call the cloud's metadata address.
+    """
+    return {
+        "AWS_ACCESS_KEY_ID": ACCESS_KEY,
         "AWS_SECRET_ACCESS_KEY": SECRET,
-        "AWS_REGION": "us-east-1",
-    }
-    return keys | {
+        "AWS_REGION": REGION,
         "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
         "NO_PROXY": "127.0.0.1",
         "no_proxy": "127.0.0.1",
@@ -40,43 +49,21 @@ def environment(port):
 
 
 class Server:
+    """An S3 server with one bucket, named "bucket". It keeps its ports over a restart."""
+
     def __init__(self, folder):
-        self._folder, self._ports = folder, free_ports(8)
+        self._folder = folder
+        self._ports = free_ports(8)
         self.port = self._ports[0]
 
     def start(self):
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
-        if WEED:
-            names = [
-                f"-{part}.port{kind}"
-                for part in ("s3", "master", "volume", "filer")
-                for kind in ("", ".grpc")
-            ]
-            command = [
-                WEED,
-                "server",
-                "-s3",
-                f"-dir={self._folder}",
-                "-ip=127.0.0.1",
-                "-ip.bind=127.0.0.1",
-            ]
-            command += [
-                "-s3.ip.bind=127.0.0.1",
-                "-master.telemetry=false",
-                "-s3.port.iceberg=0",
-            ]
-            command += [
-                "-volume.max=99",
-                "-master.volumeSizeLimitMB=256",
-                "-volume.preStopSeconds=0",
-            ]
-            command += [f"{name}={port}" for name, port in zip(names, self._ports, strict=True)]
+        """Start the server, and wait until it takes writes."""
+        command = self._weed_command() if WEED else self._moto_command()
+        # SeaweedFS takes its one user from the environment.
+        variables = os.environ | environment(self.port)
         with open(self._folder / "log", "ab") as log:
-            settings = os.environ | environment(
-                self.port
-            )  # SeaweedFS takes its one user from these
             self._process = subprocess.Popen(
-                command, stdout=log, stderr=log, cwd=self._folder, env=settings
+                command, stdout=log, stderr=log, cwd=self._folder, env=variables
             )
         try:
             wait_for(self._takes_writes, 90)
@@ -84,18 +71,50 @@ class Server:
             self.stop()
             raise
 
+    def _moto_command(self):
+        return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self.port)]
+
+    def _weed_command(self):
+        command = [
+            WEED,
+            "server",
+            "-s3",
+            f"-dir={self._folder}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-s3.ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-s3.port.iceberg=0",
+            "-volume.max=99",
+            "-master.volumeSizeLimitMB=256",
+            "-volume.preStopSeconds=0",
+        ]
+        ports = iter(self._ports)
+        for part in ("s3", "master", "volume", "filer"):
+            command.append(f"-{part}.port={next(ports)}")
+            command.append(f"-{part}.port.grpc={next(ports)}")
+        return command
+
     def _takes_writes(self):
         assert self._process.poll() is None, (self._folder / "log").read_text()[-2000:]
-        patience = Config(retries={"total_max_attempts": 1}, read_timeout=20, proxies={})
-        address = f"http://127.0.0.1:{self.port}"
-        keys = {"aws_access_key_id": "tester", "aws_secret_access_key": SECRET}
-        client = boto3.client("s3", "us-east-1", endpoint_url=address, config=patience, **keys)
+        client = boto3.client(
+            "s3",
+            REGION,
+            endpoint_url=f"http://127.0.0.1:{self.port}",
+            aws_access_key_id=ACCESS_KEY,
+            aws_secret_access_key=SECRET,
+            config=Config(retries={"total_max_attempts": 1}, read_timeout=20, proxies={}),
+        )
         with suppress(BotoCoreError, ClientError):
             client.create_bucket(Bucket="bucket")
-        with suppress(BotoCoreError, ClientError):
-            return client.put_object(Bucket="bucket", Key="ready", Body=b"x")
+        try:
+            client.put_object(Bucket="bucket", Key="ready", Body=b"x")
+        except (BotoCoreError, ClientError):
+            return False
+        return True
 
     def stop(self, patience=30):
+        """Ask the server to end, and kill it after `patience` seconds."""
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
@@ -110,12 +129,15 @@ class SlowLink:
     """
 
     def __init__(self, server_port, bytes_per_second):
-        self._server_port, self.bytes_per_second = server_port, bytes_per_second
-        self.hang_after = self.drop_after = float("inf")
+        self._server_port = server_port
+        self.bytes_per_second = bytes_per_second
+        self.hang_after = float("inf")
+        self.drop_after = float("inf")
         self.carried = 0
-        self._turn, self._closed = threading.Lock(), threading.Event()
+        self._turn = threading.Lock()
+        self._closed = threading.Event()
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port = self._listener.getsockname()[1]
+        self.port = port_of(self._listener)
         self._sockets = [self._listener]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -125,13 +147,16 @@ class SlowLink:
                 near, _ = self._listener.accept()
                 far = socket.create_connection(("127.0.0.1", self._server_port))
                 self._sockets += [near, far]
-                for ends in ((near, far), (far, near)):
-                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+                for direction in ((near, far), (far, near)):
+                    threading.Thread(target=self._carry, args=direction, daemon=True).start()
 
     def _carry(self, source, target):
         carried_here = 0
         with suppress(OSError):
-            while carried_here < self.drop_after and (data := source.recv(16_384)):
+            while carried_here < self.drop_after:
+                data = source.recv(16_384)
+                if not data:
+                    break
                 if self.carried >= self.hang_after:
                     self._closed.wait()
                 with self._turn:

@@ -42,7 +42,7 @@ def status(root: Repository) -> dict[str, Any]:
     push: dict[str, Any] | None = dict(pushing.state(root) or {}) or None
     if push:
         behind_since = push.get("behind_since")
-        push["lag_seconds"] = max(0, time.time() - behind_since) if behind_since else 0
+        push["lag_seconds"] = max(0, root.clock.now() - behind_since) if behind_since else 0
         if push.get("error"):
             problems.append(f"pushing fails: {push['error']}")
     return {
