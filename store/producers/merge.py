@@ -14,7 +14,8 @@ from runstow.store.producers.census import AmbiguousError, Chunk, NoRowsError, S
 from runstow.store.system import disk, progress
 from runstow.store.system.source import hash_file, open_file
 from runstow.store.tensors.formats import npy, npz
-from runstow.store.tensors.formats.zips import Zip, ZipWriter
+from runstow.store.tensors.formats.zips import Zip
+from runstow.store.tensors.formats.zipwriter import ZipWriter
 
 _HALF = np.dtype("<f2")
 _DIGEST_BYTES = 10

@@ -1,4 +1,4 @@
-"""Which reader a file takes, and the one format check that all of runstow uses."""
+"""Choosing the reader for a file, and the one format check that all of runstow uses."""
 
 import os
 from typing import Any
@@ -11,11 +11,15 @@ from runstow.store.tensors.formats.zips import Zip
 
 
 def read(source: Source) -> Contents | None:
-    """A file's tensors, going by its bytes; None if it is no tensor file. Reads headers only."""
+    """List a file's tensors, going by its bytes; None if it is not a tensor file.
+
+    Only the headers are read.
+    """
     start = source.read(0, min(9, source.size))
     if start.startswith(npy.MAGIC):
         return npy.read(source)
-    # Before the zips, because a safetensors header's length may happen to spell "PK".
+    # A safetensors file starts with its header's length in eight bytes, and then the JSON.
+    # That length may happen to spell "PK", so this test comes before the one for zips.
     if start[4:] == b"\0\0\0\0{":
         return safetensors.read(source)
     if not start.startswith(b"PK"):
@@ -25,19 +29,24 @@ def read(source: Source) -> Contents | None:
     archive.refuse_prefix()
     if torchzip.pickle_member(archive):
         return torchzip.read(archive)
-    return npz.read(archive) if any(m.endswith(".npy") for m in archive.members) else None
-
-
-def values_of(source: Source, contents: Contents) -> dict[str, Any]:
-    """All that a file holds beside its tensors, nested values too."""
-    return leaves.read(Zip(source)) if contents.format == "torch" else contents.fields
+    if any(member.endswith(".npy") for member in archive.members):
+        return npz.read(archive)
+    return None
 
 
 def read_if_sound(source: Source) -> Contents | None:
+    """Like `read`, but a file that is damaged or unsupported also gives None."""
     try:
         return read(source)
     except (FormatError, UnsupportedError):
         return None
+
+
+def values_of(source: Source, contents: Contents) -> dict[str, Any]:
+    """All that a file holds beside its tensors, nested values too."""
+    if contents.format == "torch":
+        return leaves.read(Zip(source))
+    return contents.fields
 
 
 def check(path: str) -> Contents:
@@ -51,17 +60,12 @@ def check(path: str) -> Contents:
             return safetensors.read(source)
         if suffix == ".npy":
             return npy.read(source)
-        start = source.read(0, min(8, source.size))
-        if suffix != ".npz" and start.strip(b"\0") and not b"PK\x03\x04".startswith(start[:4]):
+        if suffix == ".npz":
+            return npz.read(_checked_zip(source))
+        if not _could_be_zip(source):
             # torch's format before 1.6 is a bare pickle, and others use these suffixes too.
             raise UnsupportedError("it is not a torch zip")
-        zips.refuse_joined(source)
-        archive = Zip(source)
-        archive.check_crcs()
-        archive.refuse_prefix()  # only now, or a damaged offset would pass for a prefix
-        if suffix == ".npz":
-            return npz.read(archive)
-        return torchzip.read(archive)
+        return torchzip.read(_checked_zip(source))
 
 
 def damage(path: str) -> str | None:
@@ -73,3 +77,20 @@ def damage(path: str) -> str | None:
     except UnsupportedError:
         pass
     return None
+
+
+def _could_be_zip(source: Source) -> bool:
+    """Whether the file starts like a zip, or like one that a crash cut short or left as zeros."""
+    start = source.read(0, min(8, source.size))
+    is_blank = not start.strip(b"\0")
+    return is_blank or zips.LOCAL_MAGIC.startswith(start[:4])
+
+
+def _checked_zip(source: Source) -> Zip:
+    """Open a file that must be exactly one zip, and check its CRCs."""
+    zips.refuse_joined(source)
+    archive = Zip(source)
+    archive.check_crcs()
+    # This comes after the CRCs, because a damaged offset would otherwise pass for a prefix.
+    archive.refuse_prefix()
+    return archive

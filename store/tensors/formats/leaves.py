@@ -1,85 +1,116 @@
-"""All in a torch file that is no tensor, by path: what `show` and `diff` list as fields."""
+"""Everything in a torch file that is not a tensor, by path: the fields of `show` and `diff`."""
 
 from typing import Any
 
-from runstow.store.tensors.formats import pickles, torchzip
+from runstow.store.tensors.formats import keypaths, pickles, plain, torchpickle, torchzip
 from runstow.store.tensors.formats.digests import Digester
-from runstow.store.tensors.formats.pickles import Call, Mapping
+from runstow.store.tensors.formats.pickles import CONTAINERS, Call, Mapping
 from runstow.store.tensors.formats.zips import Zip
 
 MAX_LEAVES = 100_000
 _MAX_PARTS_OF_A_LEAF = 2000
-_WRAPPER_SUBCLASS = "torch._utils._rebuild_wrapper_subclass"
+_MAX_PARTS_OF_ALL_LEAVES = 2 * pickles.MAX_OBJECTS
+_DIGEST_CHARS = 8
+_MAX_CLASS_CHARS = 60
+
+_NamedParts = list[tuple[str, Any]]
 
 
 def read(archive: Zip) -> dict[str, Any]:
-    """Plain values as they are; any other object as `<its class and a digest of its data>`."""
+    """List plain values as they are, and any other object as `<its class and a digest>`."""
     file = torchzip.load(archive)
     digester = Digester(file, reads_storages=False)
+    expander = _Expander()
     found: dict[str, Any] = {}
-    stack = [("", file.pickle.value)]
-    expanded: dict[int, Any] = {}  # it keeps each object alive, so that no id is used again
-    repeated_parts = 0
-    budget = 2 * pickles.MAX_OBJECTS
+    stack: _NamedParts = [("", file.pickle.value)]
+    remaining = _MAX_PARTS_OF_ALL_LEAVES
     while stack and len(found) < MAX_LEAVES:
         name, item = stack.pop()
         if isinstance(item, Call) and id(item.args) in file.names:
             continue
-        granted = min(_MAX_PARTS_OF_A_LEAF, budget)
-        allowance = [granted]
-        value = torchzip.plain(item, allowance, 0)
-        budget -= granted - max(0, allowance[0])
-        if value is torchzip.NOT_PLAIN or (isinstance(value, dict) and not name):
-            # What is met again is shown as a digest, except a tied parameter or subclass.
-            is_repeat = id(item) in expanded
-            may_expand = not is_repeat or (isinstance(item, Call) and repeated_parts < MAX_LEAVES)
-            parts = _parts(name, item) if may_expand else None
+        granted = min(_MAX_PARTS_OF_A_LEAF, remaining)
+        budget = plain.Budget(granted)
+        value = plain.convert(item, budget)
+        remaining -= granted - max(0, budget.remaining)
+        is_top_level_dict = isinstance(value, dict) and not name
+        if value is plain.NOT_PLAIN or is_top_level_dict:
+            parts = expander.expand(name, item)
             if parts is not None:
-                expanded[id(item)] = item
-                if is_repeat:
-                    repeated_parts += len(parts)
                 stack.extend(reversed(parts))
                 continue
-            value = f"<{_kind(item)} {digester.hexdigest(item)[:8]}>"
-        found[torchzip.unused_name(name or "value", found)] = value
+            value = f"<{_class_name(item)} {digester.hexdigest(item)[:_DIGEST_CHARS]}>"
+        found[keypaths.unused_name(name or "value", found)] = value
     if stack:
-        rest = f"<{len(stack):,} more {digester.hexdigest(stack)[:8]}>"
-        found[torchzip.unused_name("...", found)] = rest
+        rest = f"<{len(stack):,} more {digester.hexdigest(stack)[:_DIGEST_CHARS]}>"
+        found[keypaths.unused_name("...", found)] = rest
     return found
 
 
-def _parts(name: str, item: Any) -> list[tuple[str, Any]] | None:
-    """What an object holds, by name; None if it is shown as one value."""
-    if isinstance(item, Call):
-        wrapped = torchzip.unwrap(item)
-        if wrapped is None:
+class _Expander:
+    """Takes objects apart, and bounds how often it does so for one that is met again."""
+
+    def __init__(self) -> None:
+        self._expanded: dict[int, Any] = {}  # It keeps each alive, so that no id is used again.
+        self._repeated_parts = 0
+
+    def expand(self, name: str, item: Any) -> _NamedParts | None:
+        """What an object holds, by name; None if it is to be shown as one value."""
+        is_repeat = id(item) in self._expanded
+        # What is met again is shown as a digest, except for a tied parameter or subclass.
+        if is_repeat and (not isinstance(item, Call) or self._repeated_parts >= MAX_LEAVES):
             return None
-        inner, states = wrapped
-        parts = []
-        # A wrapper subclass, such as DTensor, has all its data in its attributes.
-        if not (states and isinstance(inner, Call) and inner.name == _WRAPPER_SUBCLASS):
-            parts.append((name, inner))
-        for state in states:
-            parts += _items(name, state) if isinstance(state, dict) else [(name, state)]
+        parts = _parts(name, item)
+        if parts is None:
+            return None
+        self._expanded[id(item)] = item
+        if is_repeat:
+            self._repeated_parts += len(parts)
         return parts
+
+
+def _parts(name: str, item: Any) -> _NamedParts | None:
+    """What an object holds, by name; None if it is not of a kind that is taken apart."""
+    if isinstance(item, Call):
+        return _wrapped_parts(name, item)
     if isinstance(item, dict):
-        parts = _items(name, item)
+        parts = _named_items(name, item)
         if isinstance(item, Mapping) and isinstance(item.state, dict):
             attributes = {key: part for key, part in item.state.items() if key != "_metadata"}
-            parts += _items(name, attributes)
+            parts += _named_items(name, attributes)
         return parts
     if not isinstance(item, list | tuple):
         return None
     # A long list of numbers is one value, not thousands.
-    if not any(isinstance(part, Call | dict | list | tuple) for part in item):
+    if not any(isinstance(part, CONTAINERS) for part in item):
         return None
-    return [(torchzip.join(name, index), part) for index, part in enumerate(item)]
+    return [(keypaths.join(name, index), part) for index, part in enumerate(item)]
 
 
-def _items(name: str, items: dict[Any, Any]) -> list[tuple[str, Any]]:
-    return [(torchzip.join(name, key), part) for key, part in items.items()]
+def _wrapped_parts(name: str, call: Call) -> _NamedParts | None:
+    """The tensor and the attributes of a parameter or a subclass; None for any other object."""
+    unwrapped = torchpickle.unwrap(call)
+    if unwrapped is None:
+        return None
+    inner, states = unwrapped
+    parts = []
+    # A wrapper subclass, such as DTensor, has all its data in its attributes.
+    is_wrapper = isinstance(inner, Call) and inner.name == torchpickle.WRAPPER_SUBCLASS
+    if not (is_wrapper and states):
+        parts.append((name, inner))
+    for state in states:
+        if isinstance(state, dict):
+            parts += _named_items(name, state)
+        else:
+            parts.append((name, state))
+    return parts
 
 
-def _kind(item: Any) -> str:
-    kind = item.name if isinstance(item, Call | Mapping) else type(item).__name__
-    return kind.rpartition(".")[2][:60].strip("_")
+def _named_items(name: str, items: dict[Any, Any]) -> _NamedParts:
+    return [(keypaths.join(name, key), part) for key, part in items.items()]
+
+
+def _class_name(item: Any) -> str:
+    """The short name of an object's class, or of the function that would build it."""
+    full_name = item.name if isinstance(item, Call | Mapping) else type(item).__name__
+    _, _, short_name = full_name.rpartition(".")
+    return short_name[:_MAX_CLASS_CHARS].strip("_")

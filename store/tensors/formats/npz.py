@@ -7,18 +7,20 @@ from runstow.store.tensors.formats.zips import Zip
 
 
 def headers(archive: Zip) -> dict[str, npy.Header]:
-    """By array name. Offsets count from the start of the array's member."""
+    """Each array's header, by the array's name. Offsets count from the start of its member."""
     found = {}
     for member in archive.members:
-        if member.endswith(".npy"):
-            try:
-                found[member.removesuffix(".npy")] = npy.read_header(archive.open(member))
-            except FormatError as error:
-                raise FormatError(f"its member {member!r}: {error}") from None
+        if not member.endswith(".npy"):
+            continue
+        try:
+            found[member.removesuffix(".npy")] = npy.read_header(archive.open(member))
+        except FormatError as error:
+            raise FormatError(f"its member {member!r}: {error}") from None
     return found
 
 
 def read(archive: Zip) -> Contents:
+    """List an .npz file's arrays, and the bytes that belong to none of them."""
     tensors = []
     extras = archive.extras(member for member in archive.members if not member.endswith(".npy"))
     for name, header in headers(archive).items():
@@ -32,4 +34,4 @@ def read(archive: Zip) -> Contents:
         end = npy.end_of_array(header, member_bytes)
         if end < member_bytes:
             extras.append(Extra(f"the bytes after the array in {member}", member, end))
-    return Contents("npz", tensors, {}, extras=tuple(extras))
+    return Contents("npz", tensors, fields={}, extras=tuple(extras))

@@ -2,9 +2,13 @@
 
 This is a small interpreter of its own, because even with `find_class` stubbed out, the standard
 unpickler allocates whatever a length or a memo index claims, and hashes tuples of any depth.
+The standard module serves only for the names of the opcodes, which `pickletools` documents.
 """
 
+import pickle
 import struct
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from runstow.store.errors import FormatError, UnsupportedError
@@ -12,16 +16,25 @@ from runstow.store.system import progress
 
 MAX_BYTES = 256 << 20
 MAX_OBJECTS = 4_000_000
+PERSISTENT = "persistent"
 
-_NUMBERS = {b"J": "<i", b"K": "<B", b"M": "<H", b"G": ">d"}
-_CONSTANTS = {b"N": None, b"\x88": True, b"\x89": False}
-_EMPTY = {b"]": list, b"}": dict, b")": tuple}
-_TEXT = {b"X": 4, b"\x8c": 1, b"\x8d": 8, b"U": 1, b"T": 4}
-_BINARY = {b"B": 4, b"C": 1, b"\x8e": 8}
-_LONG = {b"\x8a": 1, b"\x8b": 4}
-_PUT, _GET = {b"q": 1, b"r": 4}, {b"h": 1, b"j": 4}
-_TUPLES = {b"\x85": 1, b"\x86": 2, b"\x87": 3}
+_MAX_INTEGER_BYTES = 1024
+_MAX_NAME_CHARS = 200
+_MAX_KEY_PARTS = 16
+_OPCODES_PER_PROGRESS = 1 << 16
 _MAPPINGS = ("collections.OrderedDict", "collections.defaultdict", "collections.Counter")
+# These are valid in a binary pickle, so meeting one is no sign of damage.
+_UNREAD_OPCODES = (
+    pickle.EXT1,
+    pickle.EXT2,
+    pickle.EXT4,
+    pickle.NEXT_BUFFER,
+    pickle.READONLY_BUFFER,
+    pickle.INT,
+    pickle.LONG,
+)
+
+_Handlers = dict[bytes, Callable[[], object]]
 
 
 class Name(str):
@@ -29,7 +42,11 @@ class Name(str):
 
 
 class Call:
-    """An object that the pickle would build. A persistent id is a call of `persistent`."""
+    """An object that the pickle would build. A persistent id is a call of PERSISTENT.
+
+    `state` is what its `__setstate__` would get. `items` is a list of what would be appended to
+    it, or a dict of what would be set in it.
+    """
 
     __slots__ = ("args", "items", "name", "state")
 
@@ -51,191 +68,286 @@ class Mapping(dict[Any, Any]):
         self.state: Any = None
 
 
+# The types of the parsed values that can hold other values.
+CONTAINERS = (Call, dict, list, tuple)
+
+
 class Pickle(NamedTuple):
+    """A parsed pickle."""
+
     value: Any
     persistent_ids: list[Any]
-    is_exact: bool  # whether `value` keeps all that the pickle says
+    is_exact: bool  # Whether `value` keeps all that the pickle says.
 
 
 def parse(data: bytes) -> Pickle:
-    machine = _Machine(data)
+    """Interpret a pickle of protocol 2 or later."""
+    interpreter = _Interpreter(data)
     try:
-        value = machine.run()
-        return Pickle(value, machine.persistent, machine.is_exact)
+        value = interpreter.run()
     except (FormatError, UnsupportedError):
         raise
     except (IndexError, KeyError, TypeError, ValueError, AttributeError, struct.error):
-        raise FormatError(f"its pickle is malformed at byte {machine.at:,}") from None
+        raise FormatError(f"its pickle is malformed at byte {interpreter.position:,}") from None
+    return Pickle(value, interpreter.persistent_ids, interpreter.is_exact)
 
 
-class _Machine:
+class _Interpreter:
+    """Pickle's stack machine. A malformed pickle makes it raise one of the built-in errors."""
+
     def __init__(self, data: bytes) -> None:
-        self.data, self.at = data, 0
-        self.persistent: list[Any] = []
+        self.position = 0
+        self.persistent_ids: list[Any] = []
         self.is_exact = True
+        self._data = data
         self._copied_items = 0
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
 
-    def _take(self, length: int) -> bytes:
-        if self.at + length > len(self.data):
-            raise FormatError("its pickle is cut short")
-        self.at += length
-        return self.data[self.at - length : self.at]
+    def run(self) -> Any:
+        """Execute the opcodes up to STOP, and return the pickled value."""
+        handlers = self._value_handlers() | self._container_handlers() | self._other_handlers()
+        for step in range(MAX_OBJECTS):
+            opcode = self._take(1)
+            handler = handlers.get(opcode)
+            if handler is not None:
+                handler()
+            elif opcode == pickle.STOP:
+                if len(self._stack) > 1 or self.position < len(self._data):
+                    self.is_exact = False
+                return self._stack.pop()
+            elif opcode in _UNREAD_OPCODES or not self._data.startswith(pickle.PROTO):
+                raise UnsupportedError(f"its pickle has the opcode {opcode!r}, which is not read")
+            else:
+                raise ValueError("there is no such opcode")
+            if step % _OPCODES_PER_PROGRESS == 0:
+                progress.advance()
+        raise UnsupportedError(f"its pickle is over the limit of {MAX_OBJECTS:,} opcodes")
 
-    def _number(self, width: int) -> int:
+    def _value_handlers(self) -> _Handlers:
+        """The opcodes that push a scalar. A number is the width of the length that follows."""
+        push = self._stack.append
+        return {
+            pickle.NONE: lambda: push(None),
+            pickle.NEWTRUE: lambda: push(True),
+            pickle.NEWFALSE: lambda: push(False),
+            pickle.BININT: partial(self._push_number, struct.Struct("<i")),
+            pickle.BININT1: partial(self._push_number, struct.Struct("<B")),
+            pickle.BININT2: partial(self._push_number, struct.Struct("<H")),
+            pickle.BINFLOAT: partial(self._push_number, struct.Struct(">d")),
+            pickle.LONG1: partial(self._push_long, 1),
+            pickle.LONG4: partial(self._push_long, 4),
+            pickle.SHORT_BINUNICODE: partial(self._push_text, 1),
+            pickle.BINUNICODE: partial(self._push_text, 4),
+            pickle.BINUNICODE8: partial(self._push_text, 8),
+            pickle.SHORT_BINSTRING: partial(self._push_text, 1),
+            pickle.BINSTRING: partial(self._push_text, 4),
+            pickle.SHORT_BINBYTES: partial(self._push_bytes, 1),
+            pickle.BINBYTES: partial(self._push_bytes, 4),
+            pickle.BINBYTES8: partial(self._push_bytes, 8),
+            pickle.BYTEARRAY8: partial(self._push_bytearray, 8),
+        }
+
+    def _container_handlers(self) -> _Handlers:
+        """The opcodes that make or fill a container, from the top of the stack."""
+        push = self._stack.append
+        return {
+            pickle.EMPTY_TUPLE: lambda: push(()),
+            pickle.TUPLE1: lambda: push(tuple(self._pop(1))),
+            pickle.TUPLE2: lambda: push(tuple(self._pop(2))),
+            pickle.TUPLE3: lambda: push(tuple(self._pop(3))),
+            pickle.TUPLE: lambda: push(tuple(self._pop_to_mark())),
+            pickle.EMPTY_LIST: lambda: push([]),
+            pickle.APPEND: lambda: self._append_items(self._pop(1)),
+            pickle.APPENDS: lambda: self._append_items(self._pop_to_mark()),
+            pickle.EMPTY_DICT: lambda: push({}),
+            pickle.SETITEM: lambda: self._set_items(self._pop(2)),
+            pickle.SETITEMS: lambda: self._set_items(self._pop_to_mark()),
+            pickle.EMPTY_SET: lambda: push(Call("builtins.set", ())),
+            pickle.ADDITEMS: lambda: self._append_items(self._pop_to_mark()),
+            pickle.FROZENSET: lambda: push(Call("builtins.frozenset", (self._pop_to_mark(),))),
+        }
+
+    def _other_handlers(self) -> _Handlers:
+        """The opcodes for objects, the memo, the stack itself and framing."""
+        return {
+            pickle.GLOBAL: self._push_name_from_lines,
+            pickle.STACK_GLOBAL: self._push_name_from_stack,
+            pickle.REDUCE: self._push_call,
+            pickle.NEWOBJ: self._push_call,
+            pickle.NEWOBJ_EX: self._push_call_with_keywords,
+            pickle.BUILD: self._set_state,
+            pickle.BINPERSID: self._push_persistent_id,
+            pickle.BINPUT: partial(self._store_in_memo, 1),
+            pickle.LONG_BINPUT: partial(self._store_in_memo, 4),
+            pickle.MEMOIZE: self._append_to_memo,
+            pickle.BINGET: partial(self._push_from_memo, 1),
+            pickle.LONG_BINGET: partial(self._push_from_memo, 4),
+            pickle.MARK: lambda: self._marks.append(len(self._stack)),
+            pickle.POP: lambda: self._discard(self._pop(1)),
+            pickle.POP_MARK: lambda: self._discard(self._pop_to_mark()),
+            # Neither the protocol's number nor a frame's length is needed.
+            pickle.PROTO: partial(self._take, 1),
+            pickle.FRAME: partial(self._take, 8),
+        }
+
+    def _take(self, length: int) -> bytes:
+        """Consume the next `length` bytes of the pickle."""
+        start = self.position
+        end = start + length
+        if end > len(self._data):
+            raise FormatError("its pickle is cut short")
+        self.position = end
+        return self._data[start:end]
+
+    def _take_unsigned(self, width: int) -> int:
         return int.from_bytes(self._take(width), "little")
 
-    def _line(self) -> str:
-        return self._take(self.data.index(b"\n", self.at) + 1 - self.at)[:-1].decode()
+    def _take_line(self) -> str:
+        end = self._data.index(b"\n", self.position) + 1
+        return self._take(end - self.position).removesuffix(b"\n").decode()
 
-    def _pop(self, number: int | None = None) -> list[Any]:
-        start = self._marks.pop() if number is None else len(self._stack) - number
-        if start < 0:
-            raise IndexError
+    def _pop(self, count: int) -> list[Any]:
+        """Remove the top `count` values from the stack, and return them oldest first."""
+        if count > len(self._stack):
+            raise IndexError("the stack is too short")
+        items = self._stack[-count:]
+        del self._stack[-count:]
+        return items
+
+    def _pop_to_mark(self) -> list[Any]:
+        """Remove the values above the latest mark, and return them oldest first."""
+        start = self._marks.pop()
         items = self._stack[start:]
         del self._stack[start:]
         return items
 
-    def run(self) -> Any:
-        for step in range(MAX_OBJECTS):
-            op = self._take(1)
-            if op == b".":
-                if len(self._stack) > 1 or self.at < len(self.data):
-                    self.is_exact = False
-                return self._stack.pop()
-            if not self._push_value(op) and not self._build(op):
-                if self.data[0] != 0x80 or op in b"\x82\x83\x84\x97\x98IL":
-                    raise UnsupportedError(f"its pickle has the opcode {op!r}, which is not read")
-                raise ValueError
-            if not step & 0xFFFF:
-                progress.advance()
-        raise UnsupportedError(f"its pickle is over the limit of {MAX_OBJECTS:,} opcodes")
-
-    def _push_value(self, op: bytes) -> bool:
-        push = self._stack.append
-        if op in _PUT:
-            self._memo[self._number(_PUT[op])] = self._stack[-1]
-        elif op in _NUMBERS:
-            push(struct.unpack(_NUMBERS[op], self._take(struct.calcsize(_NUMBERS[op])))[0])
-        elif op in _GET:
-            push(self._memo[self._number(_GET[op])])
-        elif op in _TEXT:
-            push(self._text(self._take(self._number(_TEXT[op]))))
-        elif op in _BINARY:
-            push(self._take(self._number(_BINARY[op])))
-        elif op in _LONG:
-            digits = self._take(self._number(_LONG[op]))
-            if len(digits) <= 1024:
-                push(int.from_bytes(digits, "little", signed=True))
-            else:
-                push(Call("builtins.int", (digits,)))
-        elif op in _CONSTANTS:
-            push(_CONSTANTS[op])
-        elif op in _EMPTY:
-            push(_EMPTY[op]())
-        elif op == b"\x8f":
-            push(Call("builtins.set", ()))
-        elif op == b"\x96":
-            push(Call("builtins.bytearray", (self._take(self._number(8)),)))
-        elif op == b"\x94":
-            self._memo[len(self._memo)] = self._stack[-1]
-        elif op in b"\x80\x95":  # the protocol's number; a frame's length
-            self._take(1 if op == b"\x80" else 8)
-        else:
-            return False
-        return True
-
-    def _text(self, data: bytes) -> str:
-        try:
-            return data.decode(errors="surrogatepass")
-        except UnicodeDecodeError:  # a string of Python 2's
+    def _discard(self, items: list[Any]) -> None:
+        # A call whose result is dropped was made for its effect, which `value` does not show.
+        if any(isinstance(item, Call) for item in items):
             self.is_exact = False
-            return data.decode(errors="backslashreplace")
 
-    def _build(self, op: bytes) -> bool:
-        stack = self._stack
-        if op == b"(":
-            self._marks.append(len(stack))
-        elif op in _TUPLES or op == b"t":
-            stack.append(tuple(self._pop(_TUPLES.get(op))))
-        elif op == b"\x91":
-            stack.append(Call("builtins.frozenset", (self._pop(),)))
-        elif op in b"ae\x90":
-            items = self._pop(1 if op == b"a" else None)
-            _container(stack[-1], list).extend(items)
-        elif op in b"su":
-            items = self._pop(2 if op == b"s" else None)
-            self._set_items(_container(stack[-1], dict), items[::2], items[1::2])
-        elif op == b"c":
-            stack.append(Name(f"{self._line()}.{self._line()}"))
-        elif op == b"\x93":
-            module, name = self._pop(2)
-            if max(len(module), len(name)) > 200:
-                self.is_exact = False
-            stack.append(Name(module[:200] + "." + name[:200]))
-        elif op in b"R\x81":
-            stack.append(self._call(*self._pop(2)))
-        elif op == b"\x92":
-            callee, args, keywords = self._pop(3)
-            stack.append(self._call(callee, (args, keywords)))
-        elif op == b"b":
-            state = stack.pop()
-            if isinstance(stack[-1], Call | Mapping) and stack[-1].state is None:
-                stack[-1].state = state
-            else:
-                self.is_exact = False
-        elif op == b"Q":
-            identity = stack.pop()
-            self.persistent.append(identity)
-            stack.append(Call("persistent", _as_arguments(identity)))
-        elif op in b"01":
-            dropped = self._pop(1 if op == b"0" else None)
-            if any(isinstance(item, Call) for item in dropped):  # it was made for its effect
-                self.is_exact = False
+    def _store_in_memo(self, width: int) -> None:
+        self._memo[self._take_unsigned(width)] = self._stack[-1]
+
+    def _append_to_memo(self) -> None:
+        self._memo[len(self._memo)] = self._stack[-1]
+
+    def _push_from_memo(self, width: int) -> None:
+        self._stack.append(self._memo[self._take_unsigned(width)])
+
+    def _push_number(self, layout: struct.Struct) -> None:
+        (number,) = layout.unpack(self._take(layout.size))
+        self._stack.append(number)
+
+    def _push_long(self, width: int) -> None:
+        digits = self._take(self._take_unsigned(width))
+        if len(digits) <= _MAX_INTEGER_BYTES:
+            self._stack.append(int.from_bytes(digits, "little", signed=True))
         else:
-            return False
-        return True
+            self._stack.append(Call("builtins.int", (digits,)))
 
-    def _call(self, callee: Any, args: Any) -> Call | Mapping:
+    def _push_text(self, width: int) -> None:
+        data = self._take(self._take_unsigned(width))
+        try:
+            text = data.decode(errors="surrogatepass")
+        except UnicodeDecodeError:  # A string of Python 2's may hold any bytes.
+            self.is_exact = False
+            text = data.decode(errors="backslashreplace")
+        self._stack.append(text)
+
+    def _push_bytes(self, width: int) -> None:
+        self._stack.append(self._take(self._take_unsigned(width)))
+
+    def _push_bytearray(self, width: int) -> None:
+        data = self._take(self._take_unsigned(width))
+        self._stack.append(Call("builtins.bytearray", (data,)))
+
+    def _append_items(self, items: list[Any]) -> None:
+        _items_of(self._stack[-1], list).extend(items)
+
+    def _set_items(self, keys_and_values: list[Any]) -> None:
+        target = _items_of(self._stack[-1], dict)
+        keys = keys_and_values[::2]
+        values = keys_and_values[1::2]
+        expected_length = len(target) + len(keys)
+        target.update(zip(map(_safe_key, keys), values, strict=True))
+        # If a key came twice, its first value is lost.
+        if len(target) != expected_length:
+            self.is_exact = False
+
+    def _push_name_from_lines(self) -> None:
+        module = self._take_line()
+        name = self._take_line()
+        self._stack.append(Name(f"{module}.{name}"))
+
+    def _push_name_from_stack(self) -> None:
+        module, name = self._pop(2)
+        if max(len(module), len(name)) > _MAX_NAME_CHARS:
+            self.is_exact = False
+        self._stack.append(Name(module[:_MAX_NAME_CHARS] + "." + name[:_MAX_NAME_CHARS]))
+
+    def _push_call(self) -> None:
+        callee, args = self._pop(2)
+        self._stack.append(self._record_call(callee, args))
+
+    def _push_call_with_keywords(self) -> None:
+        callee, args, keywords = self._pop(3)
+        self._stack.append(self._record_call(callee, (args, keywords)))
+
+    def _push_persistent_id(self) -> None:
+        identity = self._stack.pop()
+        self.persistent_ids.append(identity)
+        self._stack.append(Call(PERSISTENT, _as_arguments(identity)))
+
+    def _set_state(self) -> None:
+        state = self._stack.pop()
+        target = self._stack[-1]
+        if isinstance(target, Call | Mapping) and target.state is None:
+            target.state = state
+        else:
+            self.is_exact = False
+
+    def _record_call(self, callee: Any, args: Any) -> Call | Mapping:
+        """The inert record that stands for the result of `callee(*args)`."""
         if not isinstance(callee, Name):
             return Call("?", (callee, args))
         if callee not in _MAPPINGS:
             return Call(callee, _as_arguments(args))
         match args:
-            case (dict() as items,):  # how a Counter is pickled
+            case (dict() as items,):  # A Counter is pickled like this.
                 self._copied_items += len(items)
                 if self._copied_items > MAX_OBJECTS:
                     raise UnsupportedError("its pickle repeats its objects past the limit")
                 mapping = Mapping(callee, ())
                 mapping.update(items)
                 return mapping
-            case (list(),):  # an OrderedDict of Python 2's, made from a list of pairs
+            case (list(),):  # Python 2 makes an OrderedDict from a list of pairs.
                 return Call(callee, args)
         return Mapping(callee, _as_arguments(args))
-
-    def _set_items(self, target: Any, keys: list[Any], values: list[Any]) -> None:
-        expected = len(target) + len(keys)
-        target.update(zip(map(_key, keys), values, strict=True))
-        if len(target) != expected:  # a key came twice
-            self.is_exact = False
 
 
 def _as_arguments(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _container(target: Any, kind: type) -> Any:
-    if isinstance(target, Call):
-        target.items = kind() if target.items is None else target.items
-        return target.items
-    return target
+def _items_of(target: Any, kind: type) -> Any:
+    """The list or dict that takes the items which the pickle adds to `target`."""
+    if not isinstance(target, Call):
+        return target
+    if target.items is None:
+        target.items = kind()
+    return target.items
 
 
-def _key(key: Any) -> Any:
-    """Hashing a nested tuple takes unbounded time and stack, so such a key is wrapped."""
-    if isinstance(key, tuple):
-        is_flat = len(key) <= 16 and all(isinstance(part, str | int) for part in key)
-        return key if is_flat else Call("builtins.tuple", key)
-    return key
+def _safe_key(key: Any) -> Any:
+    """A dict key that is cheap to hash.
+
+    Hashing a nested tuple takes unbounded time and stack, so such a key is wrapped in a Call.
+    """
+    if not isinstance(key, tuple):
+        return key
+    if len(key) <= _MAX_KEY_PARTS and all(isinstance(part, str | int) for part in key):
+        return key
+    return Call("builtins.tuple", key)

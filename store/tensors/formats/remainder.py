@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 
 from runstow.store.system.source import Source
-from runstow.store.tensors.formats import torchzip
+from runstow.store.tensors.formats import keypaths, torchpickle, torchzip
 from runstow.store.tensors.formats.digests import Digester
 from runstow.store.tensors.formats.pickles import Call, Mapping
 from runstow.store.tensors.formats.tensor import Contents
@@ -26,14 +26,15 @@ class Autograd(NamedTuple):
 class Remainder(NamedTuple):
     """What a file's pickle holds beside the values of its listed tensors."""
 
-    digest: str | None  # None if there is no pickle, or a part of it was not read
-    is_only_tensors: bool  # the file holds no more than any format could: tensors with names
-    has_module_versions: bool = False  # as a state_dict has, in its attribute `_metadata`
+    digest: str | None  # It is None if there is no pickle, or a part of it was not read.
+    is_only_tensors: bool  # The file holds no more than any format could: tensors with names.
+    has_module_versions: bool = False  # A state_dict has them, in its attribute `_metadata`.
     # By name, for parameters and tensors that require gradients. None unless it is a torch file.
     autograd: dict[str, Autograd] | None = None
 
 
 def are_equal(one: Remainder, other: Remainder) -> bool:
+    """Whether two files are proven to hold the same beside the values of their tensors."""
     if one.digest is not None and one.digest == other.digest:
         return True
     # Like a safetensors header's metadata, the versions don't survive a change of container.
@@ -45,13 +46,14 @@ def are_equal(one: Remainder, other: Remainder) -> bool:
 
 
 def read(source: Source, contents: Contents) -> Remainder:
+    """Digest what a file holds beside its tensors. Only a torch file can hold anything."""
     if contents.format != "torch":
-        return Remainder(None, is_only_tensors=True)
+        return Remainder(digest=None, is_only_tensors=True)
     file = torchzip.load(Zip(source))
     digester = Digester(file, reads_storages=True)
     digest = digester.hexdigest(file.pickle.value)
     if not (file.pickle.is_exact and digester.is_complete):
-        return Remainder(None, is_only_tensors=False)
+        return Remainder(digest=None, is_only_tensors=False)
     return _classify(file, digest)
 
 
@@ -66,53 +68,65 @@ def _classify(file: TorchFile, digest: str) -> Remainder:
     autograd: dict[str, Autograd] = {}
     while stack:
         item = stack.pop()
-        if tensor := _listed_tensor(file, item):
-            flags = _autograd_of(item)
+        tensor = _listed_tensor(file, item)
+        if tensor is not None:
+            flags = Autograd(
+                is_parameter=item.name == torchpickle.PARAMETER,
+                requires_grad=torchpickle.requires_grad(item),
+            )
             if flags.is_parameter or flags.requires_grad:
                 autograd[file.names[id(tensor.args)]] = flags
             continue
-        if not isinstance(item, dict | list | tuple) or id(item) in visited:
+        if id(item) in visited or not _is_bare_container(item):
             return holds_more
-        if not item and item is not file.pickle.value:  # no tensor's name records that it is there
+        # No tensor's name records that an empty container is there.
+        if not item and item is not file.pickle.value:
             return holds_more
         visited.add(id(item))
         if isinstance(item, Mapping) and item.state is not None:
-            if not isinstance(item.state, dict) or item.state.keys() != {"_metadata"}:
-                return holds_more
             has_module_versions = True
-        if isinstance(item, Mapping) and item.args:
-            return holds_more
-        if isinstance(item, dict) and not all(map(torchzip.is_kept_in_names, item)):
-            return holds_more
-        stack.extend(item.values() if isinstance(item, dict) else item)
+        parts = item.values() if isinstance(item, dict) else item
+        stack.extend(parts)
     return Remainder(
         digest, is_only_tensors=True, has_module_versions=has_module_versions, autograd=autograd
     )
 
 
+def _is_bare_container(item: Any) -> bool:
+    """Whether this is a list, a tuple or a dict that the names of its tensors fully describe.
+
+    The one thing more that it may have is a state_dict's module versions.
+    """
+    if not isinstance(item, dict):
+        return isinstance(item, list | tuple)
+    if isinstance(item, Mapping):
+        has_only_versions = isinstance(item.state, dict) and item.state.keys() == {"_metadata"}
+        if item.args or not (item.state is None or has_only_versions):
+            return False
+    return all(keypaths.is_kept_in_names(key) for key in item)
+
+
 def _listed_tensor(file: TorchFile, item: Any) -> Call | None:
     """The listed tensor that `item` is, or wraps as a parameter."""
-    if isinstance(item, Call) and item.name == torchzip.PARAMETER and item.args:
+    if isinstance(item, Call) and item.name == torchpickle.PARAMETER and item.args:
         item = item.args[0]
-    return item if isinstance(item, Call) and id(item.args) in file.names else None
-
-
-def _autograd_of(call: Call) -> Autograd:
-    is_parameter = call.name == torchzip.PARAMETER
-    # (data, requires_grad, ...) or (storage, offset, shape, strides, requires_grad, ...)
-    position = 1 if is_parameter else 4
-    requires_grad = len(call.args) > position and call.args[position] is True
-    return Autograd(is_parameter, requires_grad)
+    if isinstance(item, Call) and id(item.args) in file.names:
+        return item
+    return None
 
 
 def digest_extras(source: Source, contents: Contents) -> dict[str, str]:
     """A digest of each part of the file that no reader interprets, by its label."""
-    archive = Zip(source) if any(extra.member for extra in contents.extras) else None
+    archive = None
+    if any(extra.member for extra in contents.extras):
+        archive = Zip(source)
     digests: dict[str, str] = {}
     for extra in contents.extras:
-        holder = archive.open(extra.member) if archive and extra.member is not None else source
+        holder = source
+        if archive is not None and extra.member is not None:
+            holder = archive.open(extra.member)
         hasher = blake3()
         for block in holder.blocks(extra.offset):
             hasher.update(block)
-        digests[torchzip.unused_name(extra.label, digests)] = hasher.hexdigest()
+        digests[keypaths.unused_name(extra.label, digests)] = hasher.hexdigest()
     return digests

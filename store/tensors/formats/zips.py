@@ -1,29 +1,38 @@
-"""Zip containers: finding and checking members, and writing them the same way every time."""
+"""Reading zip containers: finding their members as byte ranges, and checking them.
+
+zipfile parses the directory. This module adds what it lacks: reading from any Source, the offset
+of a member's bytes, limits on what a file may claim, and notice of the data around a zip.
+"""
 
 import io
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.system import disk
 from runstow.store.system.source import Source, check_range, read_in_blocks
 from runstow.store.tensors.formats.tensor import Extra
 
 MAX_DIRECTORY_BYTES = 32 << 20
-MAX_EXPANSION = 1100  # deflate can do no better than 1032 to 1
-_LOCAL = struct.Struct("<4s5H3I2H")
-_CENTRAL = struct.Struct("<4s6H3I5H2I")
-_UNKNOWN = 0xFFFFFFFF
-_UTF8, _ZIP64, _DATE_1980 = 0x800, 45, 0x21
-_END, _END_BYTES = b"PK\x05\x06", 22
-_ZIP64_END_BYTES = 56
-_ZIP64_LOCATOR = struct.Struct("<4sIQI")
+MAX_EXPANSION = 1100  # Deflate can do no better than 1032 to 1.
+
+# The records of a zip, as PKWARE's APPNOTE.TXT lays them out.
+LOCAL_MAGIC = b"PK\x03\x04"
+LOCAL_HEADER = struct.Struct("<4s5H3I2H")
+ZIP64_END_MAGIC = b"PK\x06\x06"
+ZIP64_END = struct.Struct("<4sQ2H2I4Q")
+ZIP64_LOCATOR_MAGIC = b"PK\x06\x07"
+ZIP64_LOCATOR = struct.Struct("<4sIQI")
+END_MAGIC = b"PK\x05\x06"
+END = struct.Struct("<4s4H2IH")
+
+_MAX_COMMENT_BYTES = 1 << 16
+_ENCRYPTED_FLAG = 1
+_READ_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 
 class NotOneZipError(UnsupportedError):
@@ -35,26 +44,108 @@ def refuse_joined(source: Source) -> None:
 
     zipfile would read only the last of them or, in some releases, call the file corrupt.
     """
-    locator_at = source.size - _END_BYTES - _ZIP64_LOCATOR.size
-    if locator_at < 0:
+    locator_offset = source.size - END.size - ZIP64_LOCATOR.size
+    if locator_offset < 0:
         return
-    magic, _, length, _ = _ZIP64_LOCATOR.unpack(source.read(locator_at, _ZIP64_LOCATOR.size))
-    last_start = locator_at - _ZIP64_END_BYTES - length
-    if magic != b"PK\x06\x07" or last_start < _END_BYTES:
+    locator = source.read(locator_offset, ZIP64_LOCATOR.size)
+    # The locator's offset of the zip64 end record counts from the start of its own zip.
+    magic, _, relative_offset, _ = ZIP64_LOCATOR.unpack(locator)
+    last_zip_start = locator_offset - ZIP64_END.size - relative_offset
+    if magic != ZIP64_LOCATOR_MAGIC or last_zip_start < END.size:
         return
-    seam = source.read(last_start - _END_BYTES, _END_BYTES + 4)
-    if seam.startswith(_END) and seam.endswith(b"PK\x03\x04"):
+    boundary = source.read(last_zip_start - END.size, END.size + len(LOCAL_MAGIC))
+    if boundary.startswith(END_MAGIC) and boundary.endswith(LOCAL_MAGIC):
         raise NotOneZipError(
             "it is several zips laid end to end, like a .distcp shard of"
             " torch.distributed.checkpoint"
         )
 
 
-class _File(io.RawIOBase):
+class Zip:
+    """A zip whose directory has been read, and whose members' sizes are plausible."""
+
+    def __init__(self, source: Source) -> None:
+        if not source.size:
+            raise FormatError("it is empty")
+        self.source = source
+        with _as_format_errors():
+            self._file = zipfile.ZipFile(_SourceFile(source))
+        self.members = {info.filename: info for info in self._file.infolist()}
+        self._check_directory()
+
+    def _check_directory(self) -> None:
+        """Raise if a member can't be read, or claims more bytes than the file could hold."""
+        if sum(info.compress_size for info in self.members.values()) > self.source.size:
+            raise FormatError("its members claim more bytes than it has")
+        for info in self.members.values():
+            if info.flag_bits & _ENCRYPTED_FLAG or info.compress_type not in _READ_METHODS:
+                raise UnsupportedError("it is encrypted, or compressed by other means than deflate")
+            expansion = 1 if info.compress_type == zipfile.ZIP_STORED else MAX_EXPANSION
+            if info.file_size > info.compress_size * expansion:
+                raise FormatError(f"its member {info.filename!r} claims more bytes than it has")
+
+    def refuse_prefix(self) -> None:
+        """Raise if other data comes before the zip, which zipfile passes over in silence."""
+        start = min((info.header_offset for info in self._file.infolist()), default=0)
+        if start > 0:
+            raise NotOneZipError(f"it is a zip with {start:,} bytes of other data before it")
+
+    def extras(self, unread_members: Iterable[str]) -> list[Extra]:
+        """The given members, less folders, and whatever follows the zip's end."""
+        found = []
+        for name in unread_members:
+            if not name.endswith("/"):
+                found.append(Extra(f"the member {name}", member=name))
+        size = self.source.size
+        last_bytes = self.source.read(size - END.size, END.size)
+        if not last_bytes.startswith(END_MAGIC):
+            # zipfile found the end record, so it lies within a comment's length of the end.
+            start = max(0, size - END.size - _MAX_COMMENT_BYTES)
+            tail = self.source.read(start, size - start)
+            end = min(start + tail.rfind(END_MAGIC) + END.size, size)
+            found.append(Extra("the bytes after the zip", member=None, offset=end))
+        return found
+
+    def offset(self, name: str) -> int:
+        """Where a member's stored bytes begin."""
+        info = self.members[name]
+        header = self.source.read(info.header_offset, LOCAL_HEADER.size)
+        magic, *_, name_bytes, extra_bytes = LOCAL_HEADER.unpack(header)
+        if magic != LOCAL_MAGIC:
+            raise FormatError(f"its member {name!r} has no header")
+        offset: int = info.header_offset + LOCAL_HEADER.size + name_bytes + extra_bytes
+        check_range(self.source, offset, info.compress_size)
+        return offset
+
+    def is_compressed(self, name: str) -> bool:
+        return self.members[name].compress_type != zipfile.ZIP_STORED
+
+    def open(self, name: str) -> Source:
+        """A member's uncompressed bytes."""
+        info = self.members[name]
+        if self.is_compressed(name):
+            return _CompressedMember(self._file, info)
+        return _StoredMember(self.source, self.offset(name), info.file_size)
+
+    def check_crcs(self) -> None:
+        """Read every member, and raise FormatError if one does not match its CRC."""
+        # torch writes zeros when it is told not to compute CRCs.
+        if not any(info.CRC for info in self.members.values()):
+            return
+        for name, info in self.members.items():
+            crc = 0
+            for block in self.open(name).blocks():
+                crc = crc32(block, crc)
+            if crc != info.CRC:
+                raise FormatError(f"its member {name!r} fails its CRC")
+
+
+class _SourceFile(io.RawIOBase):
     """A source as the file object that zipfile wants."""
 
     def __init__(self, source: Source) -> None:
-        self._source, self._position = source, 0
+        self._source = source
+        self._position = 0
 
     def seekable(self) -> bool:
         return True
@@ -62,25 +153,78 @@ class _File(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        position = offset + (0, self._position, self._source.size)[whence]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset
+        if whence == io.SEEK_CUR:
+            position += self._position
+        elif whence == io.SEEK_END:
+            position += self._source.size
         if position < 0:
             raise OSError("seek before the start")
         self._position = position
         return position
 
     def read(self, size: int | None = -1) -> bytes:
-        left = max(0, self._source.size - self._position)
-        size = left if size is None or size < 0 else min(size, left)
+        remaining = max(0, self._source.size - self._position)
+        if size is None or size < 0 or size > remaining:
+            size = remaining
         if size > MAX_DIRECTORY_BYTES:
             raise UnsupportedError(f"its zip directory is over {MAX_DIRECTORY_BYTES >> 20} MiB")
-        data = self._source.read(self._position, size) if size else b""
+        if not size:
+            return b""
+        data = self._source.read(self._position, size)
         self._position += size
         return data
 
 
+class _StoredMember:
+    """An uncompressed member, which is a range of the zip's own bytes."""
+
+    def __init__(self, source: Source, start: int, size: int) -> None:
+        self._source = source
+        self._start = start
+        self.size = size
+
+    def read(self, offset: int, length: int) -> bytes:
+        check_range(self, offset, length)
+        return self._source.read(self._start + offset, length)
+
+    def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
+        if length is None:
+            length = self.size - offset
+        return self._source.blocks(self._start + offset, length)
+
+    def close(self) -> None:
+        """Do nothing: the zip's source is closed by whoever opened it."""
+
+
+class _CompressedMember:
+    """A deflated member. Reading backwards starts over, so read it in order."""
+
+    def __init__(self, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
+        self.size = info.file_size
+        with _as_format_errors():
+            self._stream = archive.open(info)
+
+    def read(self, offset: int, length: int) -> bytes:
+        check_range(self, offset, length)
+        with _as_format_errors():
+            self._stream.seek(offset)
+            data = self._stream.read(length)
+        if len(data) < length:
+            raise FormatError("a compressed member is shorter than it claims")
+        return data
+
+    def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
+        return read_in_blocks(self, offset, length)
+
+    def close(self) -> None:
+        self._stream.close()
+
+
 @contextmanager
 def _as_format_errors() -> Iterator[None]:
+    """Turn whatever zipfile raises on a malformed zip into a FormatError."""
     try:
         yield
     except (FormatError, UnsupportedError):
@@ -95,161 +239,7 @@ def _as_format_errors() -> Iterator[None]:
         NotImplementedError,
         OSError,
     ) as error:
+        # An error with an errno is a failure of the system, and says nothing about the file.
         if isinstance(error, OSError) and error.errno:
             raise
         raise FormatError(f"it is not a whole zip ({str(error)[:80]})") from None
-
-
-class Zip:
-    def __init__(self, source: Source) -> None:
-        if not source.size:
-            raise FormatError("it is empty")
-        self.source = source
-        with _as_format_errors():
-            self._file = zipfile.ZipFile(_File(source))
-        self.members = {info.filename: info for info in self._file.infolist()}
-        infos = self.members.values()
-        if sum(info.compress_size for info in infos) > source.size:
-            raise FormatError("its members claim more bytes than it has")
-        for info in infos:
-            if info.flag_bits & 1 or info.compress_type not in (0, zipfile.ZIP_DEFLATED):
-                raise UnsupportedError("it is encrypted, or compressed by other means than deflate")
-            most = info.compress_size * (MAX_EXPANSION if info.compress_type else 1)
-            if info.file_size > most:
-                raise FormatError(f"its member {info.filename!r} claims more bytes than it has")
-
-    def refuse_prefix(self) -> None:
-        """Raise if other data comes before the zip, which zipfile passes over in silence."""
-        start = min((info.header_offset for info in self._file.infolist()), default=0)
-        if start > 0:
-            raise NotOneZipError(f"it is a zip with {start:,} bytes of other data before it")
-
-    def extras(self, unread_members: Iterable[str]) -> list[Extra]:
-        """The given members, less folders, and whatever follows the zip's end."""
-        found = [
-            Extra(f"the member {name}", name) for name in unread_members if not name.endswith("/")
-        ]
-        last_bytes = self.source.read(self.source.size - _END_BYTES, _END_BYTES)
-        if not last_bytes.startswith(_END):
-            # zipfile found the end record, so it lies within a comment's length of the end.
-            start = max(0, self.source.size - _END_BYTES - (1 << 16))
-            tail = self.source.read(start, self.source.size - start)
-            end = min(start + tail.rfind(_END) + _END_BYTES, self.source.size)
-            found.append(Extra("the bytes after the zip", None, end))
-        return found
-
-    def offset(self, name: str) -> int:
-        """Where a member's stored bytes begin."""
-        info = self.members[name]
-        header = _LOCAL.unpack(self.source.read(info.header_offset, _LOCAL.size))
-        if header[0] != b"PK\x03\x04":
-            raise FormatError(f"its member {name!r} has no header")
-        offset: int = info.header_offset + _LOCAL.size + header[-2] + header[-1]
-        check_range(self.source, offset, info.compress_size)
-        return offset
-
-    def is_compressed(self, name: str) -> bool:
-        return self.members[name].compress_type != zipfile.ZIP_STORED
-
-    def open(self, name: str) -> Source:
-        info = self.members[name]
-        if self.is_compressed(name):
-            return _Inflated(lambda: self._file.open(info), info.file_size)
-        return _Slice(self.source, self.offset(name), info.file_size)
-
-    def check_crcs(self) -> None:
-        # torch writes zeros when it is told not to compute CRCs.
-        if not any(info.CRC for info in self.members.values()):
-            return
-        for name, info in self.members.items():
-            crc = 0
-            for block in self.open(name).blocks():
-                crc = crc32(block, crc)
-            if crc != info.CRC:
-                raise FormatError(f"its member {name!r} fails its CRC")
-
-
-class _Slice:
-    def __init__(self, source: Source, start: int, size: int) -> None:
-        self._source, self._start, self.size = source, start, size
-
-    def read(self, offset: int, length: int) -> bytes:
-        check_range(self, offset, length)
-        return self._source.read(self._start + offset, length)
-
-    def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
-        length = self.size - offset if length is None else length
-        return self._source.blocks(self._start + offset, length)
-
-    def close(self) -> None:
-        """The zip's source is closed by whoever opened it."""
-
-
-class _Inflated:
-    """A compressed member. Reading backwards starts over, so read it in order."""
-
-    def __init__(self, open_member: Callable[[], Any], size: int) -> None:
-        self.size = size
-        with _as_format_errors():
-            self._stream = open_member()
-
-    def read(self, offset: int, length: int) -> bytes:
-        check_range(self, offset, length)
-        with _as_format_errors():
-            self._stream.seek(offset)
-            data: bytes = self._stream.read(length)
-        if len(data) < length:
-            raise FormatError("a compressed member is shorter than it claims")
-        return data
-
-    def blocks(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
-        return read_in_blocks(self, offset, length)
-
-    def close(self) -> None:
-        self._stream.close()
-
-
-class ZipWriter:
-    """Uncompressed zip64, with each member on a 64-byte boundary so that it can be mapped.
-
-    zipfile's bytes differ between Python releases, and equal chunks must give equal hashes.
-    """
-
-    def __init__(self, sink: disk.Sink) -> None:
-        self._sink = sink
-        self._directory: list[bytes] = []
-
-    def add(self, name: str, blocks: Iterable[disk.Bytes]) -> None:
-        """If `blocks` raises an ArithmeticError, as a cast may, the zip is as it was before."""
-        sink, start, encoded = self._sink, self._sink.size, name.encode()
-        padding = -(start + _LOCAL.size + len(encoded) + 24) % 64
-
-        def local_header(crc: int, size: int) -> bytes:
-            extra = struct.pack("<2H2Q2H", 1, 16, size, size, 0xD935, padding) + bytes(padding)
-            fixed = (_ZIP64, _UTF8, 0, 0, _DATE_1980, crc, _UNKNOWN, _UNKNOWN)
-            return _LOCAL.pack(b"PK\x03\x04", *fixed, len(encoded), len(extra)) + encoded + extra
-
-        sink.write(local_header(0, 0))
-        crc = size = 0
-        try:
-            for block in blocks:
-                crc = crc32(block, crc)
-                size += sink.write(block)
-        except ArithmeticError:
-            sink.rewind(start)
-            raise
-        sink.patch(start, local_header(crc, size))
-        extra = struct.pack("<2H3Q", 1, 24, size, size, start)
-        fixed = (0x300 | _ZIP64, _ZIP64, _UTF8, 0, 0, _DATE_1980, crc, _UNKNOWN, _UNKNOWN)
-        tail = (len(encoded), len(extra), 0, 0, 0, 0o100644 << 16, _UNKNOWN)
-        self._directory.append(_CENTRAL.pack(b"PK\x01\x02", *fixed, *tail) + encoded + extra)
-
-    def finish(self) -> None:
-        start, number, listing = self._sink.size, len(self._directory), b"".join(self._directory)
-        totals = (number, number, len(listing), start)
-        self._sink.write(
-            listing
-            + struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, *totals)
-            + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + len(listing), 1)
-            + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, 0xFFFF, 0xFFFF, _UNKNOWN, _UNKNOWN, 0)
-        )
