@@ -4,6 +4,7 @@ import errno
 import os
 from typing import Self
 
+# The error numbers of a full disk.
 FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -73,13 +74,15 @@ class UnsupportedError(InputError):
 
 
 def describe(error: BaseException) -> str:
+    """Any error as one line for the user."""
     if isinstance(error, OSError) and error.strerror:
-        where = (
-            f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
-        )
-        where = "'': " if where == ": " else where
-        advice = "; free some space, or try `runstow gc`" if error.errno in FULL else ""
-        return f"{where}{error.strerror}{advice}"
+        text = error.strerror
+        if isinstance(error.filename, str | bytes):
+            path = os.fsdecode(error.filename) or "''"
+            text = f"{path}: {text}"
+        if error.errno in FULL:
+            text += "; free some space, or try `runstow gc`"
+        return text
     if isinstance(error, RunstowError):
         return str(error)
     return f"{type(error).__name__}: {error}"

@@ -70,7 +70,9 @@ class Entry:
 
     def to_json(self) -> dict[str, Any]:
         """The record as `log --json` prints it, with any fields of later versions."""
-        return {k: v for k, v in self._record.items() if k != "sum"} | {"expired": self.expired}
+        fields = {key: value for key, value in self._record.items() if key != "sum"}
+        fields["expired"] = self.expired
+        return fields
 
 
 class Move(Entry):
@@ -79,19 +81,23 @@ class Move(Entry):
     def __init__(self, record: Record) -> None:
         super().__init__(record)
         self.record = record
+        # The id of the store that made it, and its number in that store's log, counted from 1.
         self.store: str = record["store"]
         self.n: int = record["n"]
+        # A person has put or tagged what the agent stored, so the agent must not expire it.
         self.kept = False
         # The store that made it has expired it, so its content may never have been sent.
         self.released_by_peer = False
 
     @property
     def node(self) -> Node | None:
+        """Its content, or None for an `rm`."""
         if self.hash is None:
             return None
         return Node(self.name or "", str(self.kind), self.hash, self.size or 0)
 
     def has_seen(self, other: "Move") -> bool:
+        """Whether this move was made after `other`, and knowing of it."""
         if other.store == self.store:
             return self.n > other.n
         return bool(self.record["seen"].get(other.store, 0) >= other.n)

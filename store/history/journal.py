@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
 from runstow.store.core import reserve
 from runstow.store.core.root import Root
-from runstow.store.history import records, refs
+from runstow.store.history import records
 from runstow.store.history.records import BadLine
 from runstow.store.system import disk
 from runstow.store.system.paths import path_key
@@ -116,7 +116,7 @@ class Journal:
     def _append(self, path: str, record: dict[str, Any]) -> None:
         def write() -> None:
             with records.appending(self._root, path) as log:
-                log.append(record | {"time": refs.now(self._root.clock)})
+                log.append(record | {"time": records.now(self._root.clock)})
 
         reserve.even_if_full(self._root, write)
 

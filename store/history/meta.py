@@ -9,16 +9,18 @@ from typing import Any
 from runstow.store.errors import InputError
 
 MAX_DEPTH = 32
+_MAX_INTEGER_BITS = 8192
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
 
 def to_json(value: Any, depth: int = 0) -> Any:
+    """A value as plain JSON. NaN and the infinities, which JSON lacks, become their names."""
     if depth > MAX_DEPTH:
         raise InputError(f"meta is nested deeper than the limit of {MAX_DEPTH} levels")
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(float(value))
-    if isinstance(value, int) and value.bit_length() > 8192:
-        raise InputError("meta has an integer over the limit of 8,192 bits")
+    if isinstance(value, int) and value.bit_length() > _MAX_INTEGER_BITS:
+        raise InputError(f"meta has an integer over the limit of {_MAX_INTEGER_BITS:,} bits")
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, Mapping):
@@ -33,6 +35,7 @@ def to_json(value: Any, depth: int = 0) -> Any:
 
 
 def from_json(value: Any) -> Any:
+    """The inverse of `to_json`: the names of NaN and the infinities become floats again."""
     if isinstance(value, dict):
         return {key: from_json(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -11,55 +12,95 @@ from runstow.store.core import checksums
 from runstow.store.core.checksums import MAX_LINE_BYTES, Record
 from runstow.store.core.root import Root
 from runstow.store.system import disk, locks, progress
+from runstow.store.system.clock import Clock
+
+_FIRST_READ_BYTES = 4096
+_MAX_READ_BYTES = 4 << 20
+_SUM_FIELD = b',"sum":"'
+# The field's name and eight digits: enough to tell the checksum from a meta value called "sum".
+_TELLING_BYTES = len(_SUM_FIELD) + 8
 
 
 class BadLine(NamedTuple):
+    """A line of a log that is damaged, or that is gone without a trace."""
+
     path: str
-    offset: int  # or, for an entry that is missing altogether, the negative of its number
-    sum: str
+    sum: str  # what a `void` record calls it
+    offset: int | None = None  # where a damaged line starts
+    missing_entry: int | None = None  # the number of an entry that is gone
+
+    @classmethod
+    def gap(cls, path: str, number: int) -> "BadLine":
+        return cls(path, f"gap at {number}", missing_entry=number)
 
     def __str__(self) -> str:
-        if self.offset < 0:
-            return f"{self.path} lacks its entry {-self.offset:,}"
+        if self.missing_entry is not None:
+            return f"{self.path} lacks its entry {self.missing_entry:,}"
         return f"{self.path} has a damaged line at byte {self.offset:,}"
 
 
-def _lines_backward(fd: int, end: int) -> Iterator[tuple[int, bytes]]:
+def stamp(moment: datetime) -> str:
+    """A time as records write it. Such texts sort in the order of their times."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def now(clock: Clock, after: str = "") -> str:
+    """The time for a new record. It is later than `after`, even if the clock was set back."""
+    moment = datetime.fromtimestamp(clock.now(), UTC)
+    if after:
+        moment = max(moment, datetime.fromisoformat(after) + timedelta(microseconds=1))
+    return stamp(moment)
+
+
+def _lines_backward(fd: int) -> Iterator[tuple[int, bytes]]:
     """Offsets and lines, last first. The first is what follows the last newline, even nothing."""
-    rest, step = b"", 4096
+    end = os.fstat(fd).st_size
+    read_bytes = _FIRST_READ_BYTES
+    carried = b""  # the end of a line that starts in an earlier block
     while end:
-        start = max(0, end - step)
+        start = max(0, end - read_bytes)
         block = os.pread(fd, end - start, start)
-        lines = block.split(b"\n")
+        before_first_newline, *lines = block.split(b"\n")
         position = start + len(block)
-        for line in reversed(lines[1:]):
+        for line in reversed(lines):
             position -= len(line) + 1
-            yield position + 1, line + rest
-            rest = b""
-        rest = (lines[0] + rest)[:MAX_LINE_BYTES]  # a longer line is damaged either way
-        end, step = start, min(step * 4, 4 << 20)
+            yield position + 1, line + carried
+            carried = b""
+        # A longer line is damaged either way, so the rest of it need not be kept.
+        carried = (before_first_newline + carried)[:MAX_LINE_BYTES]
+        end = start
+        read_bytes = min(read_bytes * 4, _MAX_READ_BYTES)
         progress.advance()
-    yield 0, rest
+    yield 0, carried
 
 
 def _is_torn(tail: bytes) -> bool:
-    """A torn tail stops short of its sum. One that has it is whole, or else is damage."""
-    at = tail.rfind(b',"sum":"')
-    found, wanted = tail[max(at, 0) :].rstrip(b"\0"), checksums.ending_for(tail[:at])
-    is_the_sum = at >= 0 and found[:16] == wanted[:16]  # and not some meta value of that name
-    return not is_the_sum or (wanted.startswith(found) and found != wanted)
+    """Whether a last line stops short of its checksum. One that has it is whole, or damaged."""
+    start = tail.rfind(_SUM_FIELD)
+    if start < 0:
+        return True
+    found = tail[start:].rstrip(b"\0")
+    wanted = checksums.ending_for(tail[:start])
+    if found[:_TELLING_BYTES] != wanted[:_TELLING_BYTES]:
+        return True
+    return found != wanted and wanted.startswith(found)
 
 
 def _read(fd: int, path: str) -> Iterator[tuple[int, Record | BadLine]]:
     is_tail = True
-    for offset, line in _lines_backward(fd, os.fstat(fd).st_size):
+    for offset, line in _lines_backward(fd):
         if is_tail:
-            is_tail, line = False, b"" if _is_torn(line) else line.rstrip(b"\0")
-        if line.strip():
-            yield (
-                offset,
-                checksums.decode(line) or BadLine(path, offset, blake3(line).hexdigest(16)),
-            )
+            is_tail = False
+            if _is_torn(line):
+                continue
+            line = line.rstrip(b"\0")
+        if not line.strip():
+            continue
+        record = checksums.decode(line)
+        if record:
+            yield offset, record
+        else:
+            yield offset, BadLine(path, blake3(line).hexdigest(16), offset)
 
 
 def backward(path: str) -> Iterator[tuple[int, Record | BadLine]]:
@@ -69,35 +110,45 @@ def backward(path: str) -> Iterator[tuple[int, Record | BadLine]]:
     except FileNotFoundError:
         return
     try:
-        before = os.fstat(fd).st_ctime_ns
-        found = _read(fd, path)
-        first = next(found, None)
-        if first and isinstance(first[1], BadLine) and os.fstat(fd).st_ctime_ns != before:
+        ctime_ns = os.fstat(fd).st_ctime_ns
+        items = _read(fd, path)
+        first = next(items, None)
+        if first is None:
+            return
+        _, newest = first
+        if isinstance(newest, BadLine) and os.fstat(fd).st_ctime_ns != ctime_ns:
             # A writer replaced a torn tail between two of our reads.
-            found = _read(fd, path)
-            first = next(found, None)
-        if first:
+            items = _read(fd, path)
+        else:
             yield first
-            yield from found
+        yield from items
     finally:
         os.close(fd)
 
 
 class Appender:
+    """A log that is open for writing, and locked against other writers."""
+
     def __init__(self, root: Root, path: str, fd: int) -> None:
-        self._root, self._path, self._fd = root, path, fd
+        self._root = root
+        self._path = path
+        self._fd = fd
 
     def append(self, *records: Record) -> None:
         """Add the records durably. On an error, none is added."""
         self.append_lines(b"".join(map(checksums.encode, records)))
 
     def append_lines(self, data: bytes) -> None:
+        """Like `append`, for records that are already encoded. They replace a torn tail."""
         fd = self._fd
-        end, tail = next(_lines_backward(fd, os.fstat(fd).st_size))
+        end, tail = next(_lines_backward(fd))
         if not end:
+            # The file is new, so its name must be durable before its first record is.
             self._root.sync_upwards(os.path.dirname(self._path))
         if tail and not _is_torn(tail):
-            end, data = end + len(tail.rstrip(b"\0")), b"\n" + data
+            # The last line lacks only its newline, so it stays.
+            end += len(tail.rstrip(b"\0"))
+            data = b"\n" + data
         try:
             if tail:
                 os.ftruncate(fd, end)
@@ -110,7 +161,7 @@ class Appender:
             raise
 
     def sync(self) -> None:
-        """For a caller that relies on a record whose writer may have died before its fsync."""
+        """Sync the log, for a caller that relies on a record whose writer may have died first."""
         disk.sync(self._fd)
 
 
