@@ -1,21 +1,15 @@
 """`Store`: what programs call. Heavy modules are imported by the methods that need them."""
 
 import functools
-import io
 import itertools
 import os
-import re
-import stat
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from runstow.store import specs
 from runstow.store.core import locking, names, objects, opening, reserve, views
-from runstow.store.core.batch import Batch
 from runstow.store.core.checksums import Record
 from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.core.trees import Node
@@ -24,8 +18,6 @@ from runstow.store.history import refs
 from runstow.store.history.entry import Entry, Move
 from runstow.store.history.refs import Ref
 from runstow.store.remotes import setting
-from runstow.store.system import disk, progress
-from runstow.store.system.paths import is_within
 
 if TYPE_CHECKING:
     from runstow.store.history.search import Holder
@@ -37,6 +29,10 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 _T = TypeVar("_T")
+
+
+class DamageWarning(UserWarning):
+    """A listing goes on past a damaged line of a log."""
 
 
 class Store:
@@ -64,7 +60,8 @@ class Store:
 
     def init(self, *, shared: bool = False) -> None:
         """Create the store now: private, or with `shared`, open to the directory's group."""
-        if opening.create(self._root, shared).shared != shared and shared:
+        opening.create(self._root, shared=shared)
+        if shared and not self._root.shared:
             raise InputError(f"the store at {self.path} exists and is private; name a new one")
 
     def put(
@@ -82,43 +79,18 @@ class Store:
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
         A stream that is empty, or not at its start, gives a warning.
         """
-        from runstow.store.history import publishing
+        from runstow.store.history import putting
 
         fields = refs.note(message, meta) | lineage(self, made_from)
         target = None if ref is None else Ref.typed(self._root, ref)
-        problem = None if name is None else names.part_problem(name)
-        if problem:
-            raise InputError(f"{name!r} is not a file name: {problem}")
-        entry = publishing.NewEntry(target, fields, name=name or "")
+        if name is not None:
+            putting.check_name(name)
         if isinstance(source, str | os.PathLike):
-            fields["source"] = self._storable_path(source)
-            entry.name = name or os.path.basename(os.path.abspath(source))
-            published = publishing.publish(self._root, fields["source"], entry)
-        else:
-            if not hasattr(source, "read") or isinstance(source, io.TextIOBase):
-                raise InputError("put takes a path, or a binary stream such as io.BytesIO")
-            entry.name = name or os.path.basename(target.name if target else "")
-            read = functools.partial(_read_stream, source, target)
-            published = publishing.publish_built(self._root, read, entry)
-        if not published.is_new:
-            _warn_if_note_is_lost(published.ref, fields | {"name": name})
-        return published.node.hash
-
-    def _storable_path(self, source: PathLike) -> str:
-        """Checked before the store is made, so that a typo creates none."""
-        if stat.S_ISFIFO(os.stat(source).st_mode):
-            raise InputError(
-                f"{source} is not a regular file; to store a stream, use `runstow put -`"
-            )
-        path = os.path.realpath(source)
-        if is_within(path, self._root.path) and not self._is_view(path):
-            raise InputError(f"{os.fspath(source)} is inside the store")
-        return path
-
-    def _is_view(self, path: str) -> bool:
-        return is_within(os.path.dirname(path), self._root.at("views"))
+            return putting.put_path(self._root, os.fspath(source), target, fields, name).hash
+        return putting.put_stream(self._root, source, target, fields, name).hash
 
     def _origin(self) -> "Fetcher | None":
+        """The remote that has what this store lacks, if there is one."""
         url = self._remote or setting.configured(self._root)
         if not url:
             return None
@@ -135,7 +107,8 @@ class Store:
         try:
             return work()
         except NotFoundError:
-            if not (elsewhere := self._origin()):
+            elsewhere = self._origin()
+            if not elsewhere:
                 raise
         for node in nodes:
             elsewhere.fetch(node.hash, members=True)
@@ -148,9 +121,10 @@ class Store:
     def resolve(self, spec: str, *, verify: bool = False) -> Path:
         """A read-only path, safe from gc for 24 hours. With `verify`, every byte is hashed."""
         node = self._find(spec).node
-        return Path(self._fetching(lambda: views.view(self._root, node, verify), node))
+        return Path(self._fetching(lambda: views.view(self._root, node, verify=verify), node))
 
     def _file(self, spec: str) -> Node:
+        """The file that `spec` means, fetched if it is not here."""
         node = self._find(spec).node
         if node.type == "tree":
             raise InputError(f"{spec} is a directory; name a file in it as SPEC//path, or use get")
@@ -166,8 +140,10 @@ class Store:
         """Make a verified, writable copy. Returns where it is."""
         from runstow.store.core.export import export
 
-        node, target = self._find(spec).node, os.fspath(destination)
-        return Path(self._fetching(lambda: export(self._root, node, target, overwrite), node))
+        node = self._find(spec).node
+        target = os.fspath(destination)
+        copy = functools.partial(export, self._root, node, target, overwrite=overwrite)
+        return Path(self._fetching(copy, node))
 
     def show(self, spec: str, *, check: bool = False) -> dict[str, Any]:
         """What `show --json` prints. Only with `check` is more than the headers read."""
@@ -180,7 +156,8 @@ class Store:
         """What `diff --json` prints. Equal content gives an empty list."""
         from runstow.store.tensors import diff
 
-        one, other = self._find(old).node, self._find(new).node
+        one = self._find(old).node
+        other = self._find(new).node
         return self._fetching(lambda: diff.diff(self._root, one, other), one, other)
 
     def tensor(
@@ -205,14 +182,15 @@ class Store:
 
         With `unnamed`, also what was put without a ref, whose `ref` is "/" and its hash.
         """
+        root = opening.open_store(self._root)
         heads: list[Entry] = []
-        for ref in refs.each(
-            opening.open_store(self._root), prefix.removeprefix("ref:"), pins=unnamed
-        ):
+        for ref in refs.each(root, prefix.removeprefix("ref:"), pins=unnamed):
             try:
-                heads += {tip.hash: tip for tip in ref.tips() if tip.hash}.values()
+                tips_by_hash = {tip.hash: tip for tip in ref.tips() if tip.hash}
             except DamageError as error:
                 warnings.warn(str(error), DamageWarning, stacklevel=2)
+            else:
+                heads += tips_by_hash.values()
         return sorted(heads, key=lambda entry: entry.ref)
 
     def log(self, name: str, limit: int | None = None) -> list[Entry]:
@@ -220,12 +198,13 @@ class Store:
         return list(itertools.islice(history(self, name), limit))
 
     def _ref(self, name: str) -> Ref:
+        """A ref that must exist. Its logs are fetched if they are not here."""
         elsewhere = self._origin()
         ref = Ref.typed(opening.open_store(self._root), name)
         if elsewhere and not ref.exists():
             elsewhere.fetch_ref(ref.name)
         if not ref.exists():
-            raise NotFoundError(f"no ref {ref.name!r}; `runstow ls` lists the refs")
+            raise specs.no_such_ref(ref.name)
         return ref
 
     def tag(
@@ -241,60 +220,50 @@ class Store:
 
         With `expect`, only if the ref holds that hash now; "" expects no such ref.
         """
-        ref, fields = Ref.typed(opening.open_store(self._root), name), refs.note(message, meta)
+        ref = Ref.typed(opening.open_store(self._root), name)
+        fields = refs.note(message, meta)
         if expect:
-            expect = expect.removeprefix("blake3:").lower()
-            if not re.fullmatch("[0-9a-f]{8,64}", expect):
-                raise InputError(f"{expect!r} is no hash: it takes 8 to 64 hex digits")
+            expect = specs.parse_hash(expect)
         node, entry = self._find(spec)
         if entry:
             fields["meta"] = entry.record["meta"] | fields["meta"]
-            fields |= {"from": entry.record["from"]} if "from" in entry.record else {}
+            if "from" in entry.record:
+                fields["from"] = entry.record["from"]
+        fields = {key: value for key, value in fields.items() if value}
         self._fetching(lambda: objects.require_whole(self._root, node), node)
         with locking.keeping(self._root):
+            # It is checked again, because gc may have run before the lock was taken.
             objects.require_whole(self._root, node)
             objects.sync_names(self._root, node)
-            fields = {key: value for key, value in fields.items() if value}
             ref.move("tag", node, fields, expect, differs_in=fields)
         return node.hash
 
     def rm(self, name: str) -> None:
         """Retire a ref, or let go of a hash that was put without one. `gc` frees the space."""
-        ref = self._removable(name)
+        ref = specs.find_removable(opening.open_store(self._root), name)
         with locking.keeping(self._root):
             reserve.even_if_full(self._root, lambda: ref.move("rm", None, {}))
-
-    def _removable(self, name: str) -> Ref:
-        root, prefix = opening.open_store(self._root), name.removeprefix("blake3:").lower()
-        choices = [] if name.startswith("blake3:") else [Ref.typed(root, name)]
-        if is_hash := re.fullmatch("[0-9a-f]{8,64}", prefix):
-            choices += refs.pins(root, prefix)
-        live = [ref for ref in choices if (top := next(ref.history(), None)) and _is_live(ref, top)]
-        if len(live) > 1:
-            raise InputError(f"{name} is ambiguous: write ref:NAME, or blake3: and more digits")
-        if live:
-            return live[0]
-        if is_hash and objects.with_prefix(root, prefix):
-            raise NotFoundError(f"{name} is not kept by a put without a ref; see `runstow which`")
-        raise NotFoundError(f"no ref {name!r}; `runstow ls` lists the refs")
 
     def which(self, spec_or_path: PathLike) -> list["Holder"]:
         """The entries that hold these bytes, or held them, also inside trees."""
         from runstow.store.history import search
 
-        root, text = opening.open_store(self._root), os.fspath(spec_or_path)
-        if (
-            os.path.exists(text)
-            or not isinstance(spec_or_path, str)
-            or text.startswith(("/", "./"))
-        ):
+        root = opening.open_store(self._root)
+        text = os.fspath(spec_or_path)
+        looks_like_path = not isinstance(spec_or_path, str) or text.startswith(("/", "./"))
+        if looks_like_path or os.path.exists(text):
             digest = search.identify(root, os.path.realpath(text)).hash
         else:
-            try:
-                digest = text if names.is_hash(text) else self.hash(text)
-            except specs.KnownExpiredError as error:
-                digest = error.hash
+            digest = self._hash_even_if_gone(text)
         return [holder for _, holder in search.holders(root, {digest})]
+
+    def _hash_even_if_gone(self, spec: str) -> str:
+        if names.is_hash(spec):
+            return spec
+        try:
+            return self.hash(spec)
+        except specs.KnownExpiredError as error:
+            return error.hash
 
     def verify(self, *, repair: bool = False) -> "Verified":
         """Hash all that is stored. With `repair`, quarantine damage and heal what can be."""
@@ -353,7 +322,7 @@ class Store:
 
 
 def root_of(store: Store) -> Root:
-    """For `repository`, through which the rest of runstow uses a `Store` that it is given."""
+    """A store's root, for `repository`, through which the rest of runstow uses a `Store`."""
     return store._root
 
 
@@ -372,82 +341,3 @@ def history(store: Store, name: str) -> Iterator[Move]:
             yield item
         else:
             warnings.warn(f"{item}; run `runstow verify`", DamageWarning, stacklevel=3)
-
-
-def _read_stream(source: BinaryIO, target: Ref | None, batch: Batch) -> Node:
-    start = _position(source)
-    node = batch.add_stream(_blocks(source))
-    # Before the ref moves, so that a filter which makes this an error prevents that.
-    _warn_if_incomplete(start, node.size, target)
-    return node
-
-
-class DamageWarning(UserWarning):
-    """A listing goes on past a damaged line of a log."""
-
-
-def _position(stream: BinaryIO) -> int:
-    """How many bytes of a seekable stream lie behind it; 0 for any other stream."""
-    with suppress(AttributeError, OSError):
-        if stream.seekable():
-            return stream.tell()
-    return 0
-
-
-def _blocks(stream: BinaryIO) -> Iterator[bytes]:
-    """A stream's bytes up to its end. One that doesn't block is waited for."""
-    while True:
-        try:
-            block: bytes | str | None = stream.read(disk.BLOCK_BYTES)
-        except BlockingIOError:
-            block = None
-        if block is None:
-            _wait_for_data(stream)
-        elif isinstance(block, str):
-            raise InputError("put takes a binary stream, and this one yields text")
-        elif len(block):
-            yield block
-        else:
-            return
-
-
-def _wait_for_data(stream: BinaryIO) -> None:
-    import select
-
-    progress.advance()
-    poller = select.poll()
-    try:
-        poller.register(stream.fileno(), select.POLLIN)
-    except (AttributeError, OSError):
-        time.sleep(0.01)
-    else:
-        poller.poll(200)
-
-
-def _warn_if_incomplete(start: int, size_bytes: int, ref: Ref | None) -> None:
-    result = f"{ref.name} gets" if ref else "the result is"
-    if start and size_bytes:
-        text = f"the stream was at byte {start:,}, so {result} only the rest; rewind it first"
-    elif start:
-        text = f"the stream was at its end, so {result} an empty file; rewind it first"
-    elif not size_bytes:
-        text = f"the stream was empty, so {result} an empty file"
-    else:
-        return
-    warnings.warn(text, stacklevel=5)
-
-
-def _is_live(ref: Ref, newest: object) -> bool:
-    return not isinstance(newest, Move) or any(tip.hash for tip in ref.tips())
-
-
-def _warn_if_note_is_lost(ref: Ref, fields: Record) -> None:
-    head = next(ref.moves(), None)
-    notes = [key for key in ("message", "meta", "from", "name") if fields.get(key)]
-    if head and any(fields[key] != head.record.get(key) for key in notes):
-        warnings.warn(
-            f"{'the store' if ref.is_pin else ref.name} already holds these bytes,"
-            " so no entry was added;"
-            " its name, message, meta and lineage stay as they were",
-            stacklevel=2,
-        )

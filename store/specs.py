@@ -1,9 +1,11 @@
-"""Specs: the ways to name content, and finding what one means."""
+"""Specs: the ways to name content, and finding what one means.
+
+A spec is a hash, a ref, or a ref with a selector; after any of them may come `//` and a path.
+"""
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from runstow.store.core import file_names, objects
@@ -11,23 +13,28 @@ from runstow.store.core.names import is_hash
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import ExpiredError, InputError, NotFoundError
-from runstow.store.history import meta, refs
+from runstow.store.history import refs
 from runstow.store.history.entry import Move
-from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
-from runstow.store.system.text import CalendarError, parse_duration, shell_word
+from runstow.store.system.text import shell_word
 
 MAX_SPEC_CHARS = 8192
-_PREFIX = re.compile("[0-9a-fA-F]{8,64}")
-_SELECTOR = re.compile(r"@\{((?:(?!@\{).)*?)\}(?=//|\Z)", re.DOTALL)
+_MAX_SYMLINKS = 40
+_HASH_PREFIX = re.compile("[0-9a-fA-F]{8,64}")
+# A selector that ends the spec, or that the path follows.
+_SELECTOR = re.compile(r"@\{(?P<text>(?:(?!@\{).)*?)\}(?=//|\Z)", re.DOTALL)
 
 
 class Found(NamedTuple):
+    """What a spec means, and the entry that it named, if it named a whole one."""
+
     node: Node
     entry: Move | None = None
 
 
 class KnownExpiredError(ExpiredError):
+    """An expired entry whose hash is known, so that `which` can still look for it."""
+
     def __init__(self, message: str, digest: str = "") -> None:
         super().__init__(message)
         self.hash = digest
@@ -36,13 +43,21 @@ class KnownExpiredError(ExpiredError):
 class Elsewhere(Protocol):
     """A place to ask for what this store lacks."""
 
-    def hashes(self, prefix: str) -> set[str]: ...
+    def hashes(self, prefix: str) -> set[str]:
+        """The hashes that it has, and that start with `prefix`."""
 
-    def fetch_ref(self, name: str) -> None: ...
+    def fetch_ref(self, name: str) -> None:
+        """Copy a ref's logs into this store."""
 
-    def fetch(self, digest: str, members: bool) -> None: ...
+    def fetch(self, digest: str, *, members: bool) -> None:
+        """Copy an object into this store; with `members`, also all that is inside a tree."""
 
-    def fetch_plain(self, digest: str) -> None: ...
+    def fetch_plain(self, digest: str) -> None:
+        """Copy a file into this store in its plain form, even if a packed one is here."""
+
+
+# A ref that a spec could name, and the text of its selector if it has one.
+_Reading = tuple[Ref, str | None]
 
 
 def split(spec: str) -> tuple[str, list[str]]:
@@ -50,78 +65,124 @@ def split(spec: str) -> tuple[str, list[str]]:
     if len(spec) > MAX_SPEC_CHARS:
         raise InputError(f"a spec is over the limit of {MAX_SPEC_CHARS:,} characters")
     base, _, inner = spec.partition("//")
-    if (match := _SELECTOR.search(spec)) and match.start() < len(base) and "=" in match[1]:
-        base, inner = spec[: match.end()], spec[match.end() :]
-    path = [part for part in inner.split("/") if part not in ("", ".")]
+    selector = _SELECTOR.search(spec)
+    if selector and selector.start() < len(base) and "=" in selector["text"]:
+        base = spec[: selector.end()]
+        inner = spec[selector.end() :]
+    path = _parts_of(inner)
     if ".." in path:
         raise InputError(f"{spec!r} climbs out of its tree with '..'")
     return base, path
 
 
+def _parts_of(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
+
+
+def parse_hash(text: str) -> str:
+    """The digits of a hash or of its start, which may be written after `blake3:`."""
+    digits = text.removeprefix("blake3:")
+    if not _HASH_PREFIX.fullmatch(digits):
+        raise InputError(f"{text!r} is not a hash; give 8 to 64 hex digits")
+    return digits.lower()
+
+
+def no_such_ref(name: str, hint: str = "") -> NotFoundError:
+    return NotFoundError(f"no ref {name!r}{hint}; `runstow ls` lists the refs")
+
+
 def find(root: Root, spec: str, elsewhere: Elsewhere | None = None) -> Found:
+    """What `spec` means now. Only what is needed to tell is fetched from `elsewhere`."""
     base, path = split(spec)
     found = _find_base(root, base, elsewhere)
-    return Found(_descend(root, found.node, path, base, elsewhere)) if path else found
-
-
-def _readings(root: Root, base: str) -> Iterator[tuple[Ref, str | None]]:
-    """The refs that `base` could name: whole, or with a selector."""
-    name, at, selector = base.rpartition("@{")
-    has_selector = at and selector.endswith("}")
-    try:
-        yield Ref(root, base), None
-    except InputError:
-        if not has_selector:
-            raise
-    if has_selector:
-        yield Ref(root, name), selector[:-1]
+    if not path:
+        return found
+    return Found(_descend(root, found.node, path, base, elsewhere))
 
 
 def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
+    """What a spec without a path means. One with two meanings is refused."""
     if base.startswith("blake3:"):
-        if not _PREFIX.fullmatch(prefix := base.removeprefix("blake3:")):
-            raise InputError(f"{base!r} is no hash: it takes 8 to 64 hex digits")
-        return _find_hash(root, prefix.lower(), elsewhere)
-    is_forced, name = base.startswith("ref:"), base.removeprefix("ref:")
+        return _find_hash(root, parse_hash(base), elsewhere)
+    must_be_ref = base.startswith("ref:")
+    name = base.removeprefix("ref:")
+    may_be_hash = not must_be_ref and _HASH_PREFIX.fullmatch(name)
     readings = list(_readings(root, name))
-    may_be_hash = not is_forced and _PREFIX.fullmatch(name)
-    present = [reading for reading in readings if reading[0].exists()]
-    if may_be_hash and not present:
+    present = _existing(readings)
+    if not present and may_be_hash:
         return _find_hash(root, name.lower(), elsewhere)
     if not present and elsewhere:
         for ref, _ in readings:
             elsewhere.fetch_ref(ref.name)
-        present = [reading for reading in readings if reading[0].exists()]
+        present = _existing(readings)
     if not present:
-        short = " (a hash needs 8 digits or more)" if re.fullmatch("[0-9a-f]{4,7}", name) else ""
-        parts = readings[-1][0].name.split("/")
-        for top in filter(
-            lambda t: Ref(root, t).exists(), ("/".join(parts[:n]) for n in range(1, len(parts)))
-        ):
-            short = f" (inside a directory, write {top}/{name[len(top) :]})"
-        raise NotFoundError(f"no ref {readings[-1][0].name!r}{short}; `runstow ls` lists the refs")
+        ref, _ = readings[-1]
+        raise no_such_ref(ref.name, _hint_for_missing(ref, name))
     if may_be_hash and objects.with_prefix(root, name.lower()):
         raise InputError(f"{name} is ambiguous: write ref:{name} or blake3:{name}")
-    if len(present) > 1 and not is_forced:
+    if len(present) > 1 and not must_be_ref:
+        other, _ = present[-1]
         raise InputError(
-            f"{name!r} is ambiguous: it is a ref, and an entry of {present[1][0].name!r};"
-            " put ref: before the one, or give the other's hash"
+            f"{name!r} is ambiguous: it is a ref, and an entry of {other.name!r};"
+            " write ref: before it to mean the ref, or give the entry's hash"
         )
-    entry = _select(*present[0])
-    if (node := entry.node) is None:
+    ref, selector = present[0]
+    return _content_of(root, _entry_of(ref, selector), base, elsewhere)
+
+
+def _readings(root: Root, text: str) -> Iterator[_Reading]:
+    """The refs that `text` could name: as a whole, and then with a selector."""
+    name, opener, rest = text.rpartition("@{")
+    has_selector = opener and rest.endswith("}")
+    try:
+        yield Ref(root, text), None
+    except InputError:
+        if not has_selector:
+            raise
+    if has_selector:
+        yield Ref(root, name), rest.removesuffix("}")
+
+
+def _existing(readings: list[_Reading]) -> list[_Reading]:
+    return [(ref, selector) for ref, selector in readings if ref.exists()]
+
+
+def _hint_for_missing(ref: Ref, typed: str) -> str:
+    """A remark on what the user may have meant, or ""."""
+    folder = os.path.dirname(ref.name)
+    while folder:
+        if Ref(ref.root, folder).exists():
+            return f" (inside a directory, write {folder}/{typed.removeprefix(folder)})"
+        folder = os.path.dirname(folder)
+    if re.fullmatch("[0-9a-f]{4,7}", typed):
+        return " (a hash needs 8 digits or more)"
+    return ""
+
+
+def _entry_of(ref: Ref, selector: str | None) -> Move:
+    if selector is not None:
+        from runstow.store.history import selectors
+
+        return selectors.select(ref, selector)
+    head = ref.head()
+    if head is None:
+        raise NotFoundError(f"no ref {ref.name!r}")
+    return head
+
+
+def _content_of(root: Root, entry: Move, spec: str, elsewhere: Elsewhere | None) -> Found:
+    """An entry's content. Refuses an `rm`, and an expired entry unless `elsewhere` still has it."""
+    node = entry.node
+    if node is None:
+        name = spec.removeprefix("ref:")
         before = shell_word(f"{entry.ref}@{{1}}")
         raise NotFoundError(f"{name} was removed; until gc frees it, the last content is {before}")
-    if entry.expired:
-        _refuse_expired(root, base, node, elsewhere)
+    if entry.expired and not (elsewhere and elsewhere.hashes(node.hash)):
+        message = f"{spec} has expired"
+        if objects.kind_of(root, node.hash):
+            message += f"; its content is still here as {node.hash[:12]}"
+        raise KnownExpiredError(message, node.hash)
     return Found(node, entry)
-
-
-def _refuse_expired(root: Root, spec: str, node: Node, elsewhere: Elsewhere | None) -> None:
-    if not (elsewhere and elsewhere.hashes(node.hash)):
-        still = f"; its content is still here as {node.hash[:12]}"
-        raise KnownExpiredError(
-            f"{spec} has expired{still if objects.kind_of(root, node.hash) else ''}", node.hash
-        )
 
 
 def _find_hash(root: Root, prefix: str, elsewhere: Elsewhere | None) -> Found:
@@ -129,110 +190,110 @@ def _find_hash(root: Root, prefix: str, elsewhere: Elsewhere | None) -> Found:
     if not matches and elsewhere:
         matches = elsewhere.hashes(prefix)
     if len(matches) > 1:
-        choices = ", ".join(sorted(match[: len(prefix) + 4] for match in matches)[:4])
+        starts = sorted(match[: len(prefix) + 4] for match in matches)
+        choices = ", ".join(starts[:4])
         raise InputError(f"{prefix} is ambiguous: it starts {choices}; give more digits")
-    for digest in matches:
+    if matches:
+        (digest,) = matches
         node = objects.node_of(root, digest)
         if node is None and elsewhere and elsewhere.hashes(digest):
             elsewhere.fetch(digest, members=False)
             node = objects.node_of(root, digest)
         if node:
             return Found(node._replace(name=_name_of(root, digest)))
-    moves = (move for ref in refs.each(root, pins=True) for move in ref.moves())
-    naming = [move for move in moves if move.hash and move.hash.startswith(prefix)]
-    if naming and all(move.expired for move in naming):
-        raise KnownExpiredError(f"{prefix[:12]} has expired", naming[0].hash or "")
-    if naming:
-        raise objects.missing(prefix)
-    raise NotFoundError(f"no content has the hash {prefix}")
+    raise _why_absent(root, prefix)
+
+
+def _why_absent(root: Root, prefix: str) -> NotFoundError:
+    """The error for a hash that has no content: it has expired, is lost, or was never known."""
+    naming = [move for move in _all_moves(root) if move.hash and move.hash.startswith(prefix)]
+    if not naming:
+        return NotFoundError(f"no content has the hash {prefix}")
+    if all(move.expired for move in naming):
+        return KnownExpiredError(f"{prefix[:12]} has expired", naming[0].hash or "")
+    return objects.missing(prefix)
+
+
+def _all_moves(root: Root) -> Iterator[Move]:
+    for ref in refs.each(root, pins=True):
+        yield from ref.moves()
 
 
 def _name_of(root: Root, digest: str) -> str:
+    """The file name for a hash. If their cache was deleted, it is first rebuilt from the logs."""
     name = file_names.name_of(root, digest)
-    if not name and not file_names.is_complete(root):
-        if os.access(root.path, os.W_OK):
-            for ref in refs.each(root, pins=True):
-                for node in filter(None, (move.node for move in ref.moves())):
-                    file_names.note_name(root, node)
-            file_names.mark_complete(root)
-        name = file_names.name_of(root, digest)
-    return name
-
-
-def _select(ref: Ref, selector: str | None) -> Move:
-    if selector == "0":
-        ref.tips()  # a lost head must not make the entry before it count as the newest
-    if selector is None:
-        if head := ref.head():
-            return head
-        raise NotFoundError(f"no ref {ref.name!r}")
-    is_wanted = parse_selector(selector)
-    for index, item in enumerate(ref.standing()):
-        if isinstance(item, BadLine):
-            raise ref.damage(item)
-        if is_wanted(index, item):
-            return item
-    raise NotFoundError(
-        f"{ref.name} has no entry @{{{selector}}}; see `runstow log {shell_word(ref.name)}`"
-    )
-
-
-def parse_selector(selector: str) -> Callable[[int, Move], bool]:
-    if re.fullmatch("[0-9]{1,18}", selector):
-        return lambda index, _: index == int(selector)
-    if "=" in selector:
-        key, _, text = selector.partition("=")
-        values = (meta.parse_value(text), text)
-        return lambda _, move: (
-            key in move.record["meta"]
-            and any(_equal(move.record["meta"][key], value) for value in values)
-        )
-    try:
-        if selector.endswith("ago"):
-            seconds = parse_duration(selector.removesuffix("ago").strip())
-            moment = datetime.now(UTC) - timedelta(seconds=seconds)
-        else:
-            moment = datetime.fromisoformat(selector)
-            if re.search(r"\d:\d\d:\d\d(?![.,\d])", selector):  # all of the second that log shows
-                moment += timedelta(microseconds=999_999)
-        limit = refs.stamp(moment)
-    except CalendarError:
-        raise
-    except (ValueError, OverflowError, OSError):
-        raise InputError(
-            f"@{{{selector}}} is no selector: write it like @{{2}}, @{{step=1200}}, @{{3h ago}}"
-            " or @{2026-01-05 14:00}"
-        ) from None
-    return lambda _, move: bool(move.record["time"] <= limit)
-
-
-def _equal(one: object, other: object) -> bool:
-    return one == other and isinstance(one, bool) == isinstance(other, bool)
+    if name or file_names.is_complete(root):
+        return name
+    if os.access(root.path, os.W_OK):
+        for move in _all_moves(root):
+            node = move.node
+            if node:
+                file_names.note_name(root, node)
+        file_names.mark_complete(root)
+    return file_names.name_of(root, digest)
 
 
 def _descend(
-    root: Root, node: Node, path: list[str], base: str, elsewhere: Elsewhere | None
+    root: Root, top: Node, path: list[str], base: str, elsewhere: Elsewhere | None
 ) -> Node:
     """Follow `path`, and symlinks as long as they stay inside the tree."""
-    trail, todo, links = [node], path[::-1], 0
-    while todo:
-        part, folder = todo.pop(), trail[-1]
+    whole_path = "/".join(path)
+    leads_out = f"{whole_path!r} is a symlink that leads out of {base}"
+    trail = [top]
+    remaining = list(reversed(path))
+    symlinks = 0
+    while remaining:
+        part = remaining.pop()
+        folder = trail[-1]
         if folder.type != "tree":
             raise InputError(f"{folder.name or base} is a file: nothing is inside it")
         if part == "..":
             trail.pop()
-        else:
-            if elsewhere:
-                elsewhere.fetch(folder.hash, members=False)
-            child = next((n for n in objects.read_tree(root, folder.hash) if n.name == part), None)
-            if child is None:
-                raise NotFoundError(f"{base} has no {'/'.join(path)!r}")
-            if child.type != "link":
-                trail.append(child)
-                continue
-            links += 1
-            todo += [p for p in reversed(child.target.split("/")) if p not in ("", ".")]
-            trail = [] if child.target.startswith("/") or links > 40 else trail
-        if not trail:
-            raise InputError(f"{'/'.join(path)!r} is a symlink that leads out of {base}")
+            if not trail:
+                raise InputError(leads_out)
+            continue
+        child = _child_of(root, folder, part, elsewhere)
+        if child is None:
+            raise NotFoundError(f"{base} has no {whole_path!r}")
+        if child.type != "link":
+            trail.append(child)
+            continue
+        symlinks += 1
+        if child.target.startswith("/") or symlinks > _MAX_SYMLINKS:
+            raise InputError(leads_out)
+        remaining += reversed(_parts_of(child.target))
     return trail[-1]
+
+
+def _child_of(root: Root, folder: Node, name: str, elsewhere: Elsewhere | None) -> Node | None:
+    if elsewhere:
+        elsewhere.fetch(folder.hash, members=False)
+    return next((node for node in objects.read_tree(root, folder.hash) if node.name == name), None)
+
+
+def find_removable(root: Root, name: str) -> Ref:
+    """What `rm NAME` means: a ref, or the pin of a hash that was put without one."""
+    prefix = name.removeprefix("blake3:").lower()
+    may_be_hash = _HASH_PREFIX.fullmatch(prefix)
+    candidates = []
+    if not name.startswith("blake3:"):
+        candidates.append(Ref.typed(root, name))
+    if may_be_hash:
+        candidates += refs.pins(root, prefix)
+    removable = [ref for ref in candidates if _may_hold_content(ref)]
+    if len(removable) > 1:
+        raise InputError(f"{name} is ambiguous: write ref:NAME, or blake3: and more digits")
+    if removable:
+        return removable[0]
+    if may_be_hash and objects.with_prefix(root, prefix):
+        raise NotFoundError(f"{name} is not kept by a put without a ref; see `runstow which`")
+    raise no_such_ref(name)
+
+
+def _may_hold_content(ref: Ref) -> bool:
+    newest = next(ref.history(), None)
+    if newest is None:
+        return False
+    if not isinstance(newest, Move):
+        return True  # The line is damaged, so nobody can tell what it held.
+    return any(tip.hash for tip in ref.tips())

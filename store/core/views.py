@@ -2,11 +2,10 @@
 
 import errno
 import os
-import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from runstow.store.core import locking, objects, reserve
-from runstow.store.core.batch import Batch
 from runstow.store.core.names import is_hash
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
@@ -14,130 +13,160 @@ from runstow.store.errors import RunstowError
 from runstow.store.system import disk, locks
 from runstow.store.system.source import hash_file
 
+# A lease that is younger than this is not renewed, so gc adds it to the grace period.
 _LEASE_SLACK_SECONDS = 1
 
 
-def view(root: Root, node: Node, verify: bool = False) -> str:
+def view(root: Root, node: Node, *, verify: bool = False) -> str:
+    """The path of a view of `node`, built if need be. With `verify`, every byte is hashed."""
     folder = root.at(f"views/{node.hash}")
     path = f"{folder}/{node.name or node.hash}"
-    lease = disk.lstat(folder)
-    is_leased = lease and 0 <= time.time() - lease.st_mtime < _LEASE_SLACK_SECONDS
-    if is_leased and not verify and _is_sound(root, path, node, False):
+    if not verify and _has_fresh_lease(root, folder) and _is_intact(root, path, node, verify=False):
         return path
     if not os.access(root.path, os.W_OK):
-        return _without_writing(root, path, node, verify)
+        return _without_writing(root, path, node, verify=verify)
     try:
         with locking.keeping(root):
             reserve.even_if_full(root, lambda: root.make_dirs(folder))
             os.utime(folder)
     except locks.UnsafeError:
-        return _without_writing(root, path, node, verify)
+        return _without_writing(root, path, node, verify=verify)
     # From here on the lease keeps gc away.
-    if not _is_sound(root, path, node, verify):
-        reserve.even_if_full(root, lambda: _build(root, path, node, verify))
+    if not _is_intact(root, path, node, verify=verify):
+        reserve.even_if_full(root, lambda: _build(root, path, node, verify=verify))
     return path
 
 
-def _without_writing(root: Root, path: str, node: Node, verify: bool) -> str:
-    if _is_sound(root, path, node, verify):
+def _has_fresh_lease(root: Root, folder: str) -> bool:
+    status = disk.lstat(folder)
+    return status is not None and 0 <= root.clock.now() - status.st_mtime < _LEASE_SLACK_SECONDS
+
+
+def _without_writing(root: Root, path: str, node: Node, *, verify: bool) -> str:
+    """The best path in a store that can't be changed: an existing view, or else the blob."""
+    if _is_intact(root, path, node, verify=verify):
         return path
     blob = root.object_path("blobs", node.hash)
     if not os.path.exists(blob):
         raise PermissionError(errno.EROFS, "can't make a view here; use `runstow get`", root.path)
-    _check(root, node, verify)
+    _check_blob(root, node, verify=verify)
     return blob
 
 
-def _check(root: Root, node: Node, verify: bool) -> None:
+def _check_blob(root: Root, node: Node, *, verify: bool) -> None:
     if verify:
         objects.check_blob(root, node.hash)
     else:
         objects.require_whole(root, node)
 
 
-def _is_sound(root: Root, path: str, node: Node, verify: bool) -> bool:
+def _is_intact(root: Root, path: str, node: Node, *, verify: bool) -> bool:
+    """Whether `path` holds all of `node` and nothing else."""
     if node.type == "link":
         return os.path.islink(path) and os.readlink(path) == node.target
     if node.type != "tree":
-        return objects.is_copy(path, node, verify or objects.is_suspect(root, node.hash))
+        return objects.is_copy(path, node, thorough=verify or objects.is_suspect(root, node.hash))
     if not os.path.isdir(path):
         return False
     members = objects.read_tree(root, node.hash)
     if len(os.listdir(path)) != len(members):
         return False
-    return all(_is_sound(root, f"{path}/{member.name}", member, verify) for member in members)
+    return all(
+        _is_intact(root, f"{path}/{member.name}", member, verify=verify) for member in members
+    )
 
 
-def _build(root: Root, path: str, node: Node, verify: bool) -> None:
+def _build(root: Root, path: str, node: Node, *, verify: bool) -> None:
+    """Make the view in a scratch folder, and rename it to `path`."""
+    from runstow.store.core.batch import Batch
+
     with Batch(root) as batch:
-        temp, copies, folders = batch.temp(), [], []
-        members = objects.walk(root, node.hash) if node.type == "tree" else ()
-        for relative, member in [("", node), *members]:
+        temp = batch.temp()
+        copies = []
+        folders = []
+        for relative, member in objects.with_members(root, node):
             target = f"{temp}/{relative}".rstrip("/")
             if member.type == "tree":
                 disk.make_dir(target, root.dir_mode)
                 folders.append(target)
             elif member.type == "link":
                 os.symlink(member.target, target)
-            elif not _link(root, member, target, verify):
-                with disk.new_file(target, sync=False) as sink:
-                    sink.write_each(objects.read_blob(root, member.hash))
-                    mode = root.object_mode
-                    os.fchmod(sink.fd, mode | mode >> 2 if member.type == "exec" else mode)
-                    objects.seal(sink.fd, sink.size)
-                    disk.hand_over(sink.fd, root.path)
+            elif not _try_hard_link(root, member, target, verify=verify):
+                _copy(root, member, target)
                 copies.append(target)
         # A sealed copy is trusted, so its bytes must not be lost to a power cut.
         batch.sync(copies)
         with locking.keeping(root), locking.lock(root, "views"):
-            if _is_sound(root, path, node, verify):
-                return
+            if _is_intact(root, path, node, verify=verify):
+                return  # Another process was quicker.
             root.make_dirs(os.path.dirname(path))
             if os.path.isdir(path):
                 disk.remove(path)
             disk.rename(temp, path)
-            # In a shared store, another user's gc must be able to remove them.
-            for folder in () if root.shared else folders:
-                os.chmod(path + folder.removeprefix(temp), 0o500)
+            # In a shared store they stay writable, so that another user's gc can remove them.
+            if not root.shared:
+                for folder in folders:
+                    os.chmod(path + folder.removeprefix(temp), 0o500)
 
 
-def _link(root: Root, node: Node, target: str, verify: bool) -> bool:
+def _try_hard_link(root: Root, node: Node, target: str, *, verify: bool) -> bool:
+    """Link `target` to the blob. False where only a copy will do."""
     blob = root.object_path("blobs", node.hash)
-    if node.type == "file" and os.path.exists(blob):
-        _check(root, node, verify)
-        with suppress(OSError):  # another user's file, too many links, or just packed
-            os.link(blob, target)
-            return True
-    return False
+    if node.type != "file" or not os.path.exists(blob):
+        return False
+    _check_blob(root, node, verify=verify)
+    try:
+        os.link(blob, target)
+    except OSError:  # It is another user's, has too many links, or has just been packed.
+        return False
+    return True
+
+
+def _copy(root: Root, node: Node, target: str) -> None:
+    mode = root.object_mode
+    if node.type == "exec":
+        mode |= mode >> 2  # Whoever may read it may run it.
+    with disk.new_file(target, sync=False) as sink:
+        sink.write_each(objects.read_blob(root, node.hash))
+        os.fchmod(sink.fd, mode)
+        objects.seal(sink.fd, sink.size)
+        disk.hand_over(sink.fd, root.path)
 
 
 def leased(root: Root, grace_seconds: float) -> set[str]:
     """The hashes that were resolved within the grace period."""
-    since = time.time() - grace_seconds - _LEASE_SLACK_SECONDS * bool(grace_seconds)
-    views = (
-        (name, disk.lstat(root.at(f"views/{name}"))) for name in disk.list_names(root.at("views"))
-    )
-    return {name for name, status in views if status and status.st_mtime > since}
+    since = root.clock.now() - grace_seconds
+    if grace_seconds:
+        since -= _LEASE_SLACK_SECONDS
+    found = set()
+    for digest in disk.list_names(root.at("views")):
+        status = disk.lstat(root.at(f"views/{digest}"))
+        if status and status.st_mtime > since:
+            found.add(digest)
+    return found
 
 
 def drop_damaged(root: Root) -> None:
     """Remove the views whose bytes are wrong. The next `resolve` builds them again."""
     for digest in filter(is_hash, disk.list_names(root.at("views"))):
         for name in disk.list_names(root.at(f"views/{digest}")):
-            top = root.at(f"views/{digest}/{name}")
+            path = root.at(f"views/{digest}/{name}")
             with suppress(OSError, RunstowError):
-                is_tree = os.path.isdir(top)
-                members = (
-                    objects.walk(root, digest) if is_tree else [("", Node("", "file", digest))]
-                )
-                if any(
-                    _is_wrong(root, f"{top}/{path}".rstrip("/"), node) for path, node in members
-                ):
-                    disk.remove(top)
+                if _has_wrong_copy(root, path, digest):
+                    disk.remove(path)
 
 
-def _is_wrong(root: Root, path: str, node: Node) -> bool:
-    blob = disk.lstat(root.object_path("blobs", node.hash))
-    if node.kind != "file" or (blob and os.path.samestat(blob, os.lstat(path))):
-        return False  # the blob itself, which has its own check
-    return hash_file(path) != node.hash
+def _has_wrong_copy(root: Root, top: str, digest: str) -> bool:
+    members: Iterable[tuple[str, Node]] = [("", Node("", "file", digest))]
+    if os.path.isdir(top):
+        members = objects.walk(root, digest)
+    for relative, node in members:
+        if node.kind != "file":
+            continue
+        path = f"{top}/{relative}".rstrip("/")
+        blob = disk.lstat(root.object_path("blobs", node.hash))
+        if blob and os.path.samestat(blob, os.lstat(path)):
+            continue  # It is the blob itself, which has its own check.
+        if hash_file(path) != node.hash:
+            return True
+    return False

@@ -25,7 +25,7 @@ def test_selectors(store):
     for spec in ("r@{3}", "r@{step=9}", "r@{1h ago}", "nothing", "00000000"):
         with pytest.raises(NotFoundError):
             store.hash(spec)
-    with pytest.raises(InputError, match="no selector"):
+    with pytest.raises(InputError, match="not a selector"):
         store.hash("r@{tuesday}")
 
 

@@ -1,0 +1,80 @@
+"""Selectors: the `@{…}` that picks one entry of a ref by its place, its meta or its time."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+
+from runstow.store.errors import InputError, NotFoundError
+from runstow.store.history import meta, records
+from runstow.store.history.entry import Move
+from runstow.store.history.records import BadLine
+from runstow.store.history.refs import Ref
+from runstow.store.system.clock import Clock
+from runstow.store.system.text import CalendarError, parse_duration, shell_word
+
+# It is given how many moves an entry lies behind the head, and the entry.
+_Test = Callable[[int, Move], bool]
+
+
+def select(ref: Ref, selector: str) -> Move:
+    """The newest entry that fits `selector`, which is the text between the braces."""
+    if selector == "0":
+        # This raises if the head is lost. The entry before it must not count as the newest.
+        ref.tips()
+    is_wanted = _parse(selector, ref.root.clock)
+    for index, item in enumerate(ref.standing()):
+        if isinstance(item, BadLine):
+            raise ref.damage(item)
+        if is_wanted(index, item):
+            return item
+    raise NotFoundError(
+        f"{ref.name} has no entry @{{{selector}}}; see `runstow log {shell_word(ref.name)}`"
+    )
+
+
+def _parse(selector: str, clock: Clock) -> _Test:
+    if re.fullmatch("[0-9]{1,18}", selector):
+        wanted_index = int(selector)
+        return lambda index, _move: index == wanted_index
+    if "=" in selector:
+        key, _, text = selector.partition("=")
+        return _meta_test(key, text)
+    latest = _parse_time(selector, clock)
+    return lambda _index, move: bool(move.record["time"] <= latest)
+
+
+def _meta_test(key: str, text: str) -> _Test:
+    """A test for `key=text`. The text matches as itself, and as the JSON that it may be."""
+    parsed = meta.parse_value(text)
+
+    def has_value(_index: int, move: Move) -> bool:
+        values = move.record["meta"]
+        return key in values and (_is_equal(values[key], parsed) or values[key] == text)
+
+    return has_value
+
+
+def _is_equal(one: object, other: object) -> bool:
+    """Equality as in JSON, where true is not 1."""
+    return one == other and isinstance(one, bool) == isinstance(other, bool)
+
+
+def _parse_time(selector: str, clock: Clock) -> str:
+    """The latest time that an entry may have, written as records write it."""
+    try:
+        if selector.endswith("ago"):
+            seconds = parse_duration(selector.removesuffix("ago").strip())
+            moment = datetime.fromtimestamp(clock.now(), UTC) - timedelta(seconds=seconds)
+        else:
+            moment = datetime.fromisoformat(selector)
+            # `log` shows whole seconds, so a time without a fraction covers all of its second.
+            if re.search(r"\d:\d\d:\d\d(?![.,\d])", selector):
+                moment += timedelta(microseconds=999_999)
+        return records.stamp(moment)
+    except CalendarError:
+        raise
+    except (ValueError, OverflowError, OSError):
+        raise InputError(
+            f"@{{{selector}}} is not a selector; write it like @{{2}}, @{{step=1200}}, @{{3h ago}}"
+            " or @{2026-01-05 14:00}"
+        ) from None
