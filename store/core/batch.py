@@ -11,6 +11,7 @@ from blake3 import blake3
 
 from runstow.store.core import locking, objects, reserve, scratch, trees
 from runstow.store.core.root import Root
+from runstow.store.core.scratch import Scratch
 from runstow.store.core.trees import Node
 from runstow.store.errors import ConflictError
 from runstow.store.system import disk, progress
@@ -26,13 +27,21 @@ class CollectedError(ConflictError):
 
 
 class Batch(ExitStack):
+    """Objects that are written to a scratch folder, and enter the store in `committed`.
+
+    Leaving the `with` block discards whatever was not committed. `guard` is told the size of each
+    write before it is made, and may raise to refuse it. Threads may add to one batch at once.
+    """
+
     def __init__(self, root: Root, guard: Callable[[int], None] | None = None) -> None:
         super().__init__()
-        self.root, self.guard = root, guard
-        self._scratch: tuple[str, int] | None = None
-        self._is_anothers = not os.geteuid() and os.stat(root.path).st_uid != 0
-        self._opening = threading.Lock()
-        self._count = itertools.count()
+        self.root = root
+        self.guard = guard
+        self._scratch: Scratch | None = None
+        self._scratch_lock = threading.Lock()
+        self._temp_numbers = itertools.count()
+        self._is_root_in_users_store = os.geteuid() == 0 and os.stat(root.path).st_uid != 0
+        # For each area: the temps of new objects by hash, and the stored objects counted on.
         self._staged: dict[str, dict[str, str]] = {area: {} for area in _ORDER}
         self._present: dict[str, set[str]] = {area: set() for area in _ORDER}
 
@@ -41,20 +50,24 @@ class Batch(ExitStack):
 
     def temp(self) -> str:
         """A new path in this batch's scratch folder."""
-        return f"{self._open_scratch()[0]}/{next(self._count)}"
+        return f"{self._open_scratch().path}/{next(self._temp_numbers)}"
 
-    def _open_scratch(self) -> tuple[str, int]:
-        with self._opening:
-            self._scratch = self._scratch or self.enter_context(scratch.new_folder(self.root))
+    def _open_scratch(self) -> Scratch:
+        with self._scratch_lock:
+            if self._scratch is None:
+                self._scratch = self.enter_context(scratch.new_folder(self.root))
         return self._scratch
 
     def count_on(self, area: str, digest: str) -> None:
+        """Rely on a stored object. The commit raises CollectedError if it has gone by then."""
         self._present[area].add(digest)
 
     def stage(self, area: str, digest: str, temp: str) -> None:
+        """Have the commit rename the finished file `temp` into the store."""
         self._staged[area][digest] = temp
 
     def _has(self, kind: str, digest: str) -> bool:
+        """Whether the object needs no writing. If the store has it intact, it is counted on."""
         area = objects.area_of(kind)
         if digest in self._staged[area] or digest in self._present[area]:
             return True
@@ -69,20 +82,23 @@ class Batch(ExitStack):
         """Give a staged file the mode and the seal of an object."""
         os.fchmod(fd, self.root.object_mode)
         objects.seal(fd, size)
-        if self._is_anothers:
+        if self._is_root_in_users_store:
             disk.hand_over(fd, self.root.path)
 
     def add_bytes(self, data: bytes, kind: str = "file") -> str:
+        """Add a blob or a tree's listing, unless the store has it. Returns its hash."""
         digest = trees.digest_of(data) if kind == "tree" else blake3(data).hexdigest()
         if not self._has(kind, digest):
             self.stage_bytes(objects.area_of(kind), digest, data)
         return digest
 
     def stage_bytes(self, area: str, digest: str, data: bytes) -> None:
-        # Not disk.new_file, whose layers cost as much as a small file's system calls.
+        """Write `data` as an object, whether or not the store has it."""
         if self.guard:
             self.guard(len(data))
-        fd = os.open(temp := self.temp(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        temp = self.temp()
+        # This avoids disk.new_file, whose layers cost as much as a small file's system calls.
+        fd = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             disk.write_all(fd, data, 0)
             self.finish(fd, len(data))
@@ -97,88 +113,111 @@ class Batch(ExitStack):
         digest = self.add_bytes(trees.encode(nodes), "tree")
         return Node(name, "tree", digest, sum(node.size for node in nodes))
 
-    def add_stream(self, blocks: Iterable[disk.Bytes], can_repeat: bool = False) -> Node:
+    def add_stream(self, blocks: Iterable[disk.Bytes], *, can_repeat: bool = False) -> Node:
         """Hash and copy in one read. What can't be read twice is kept even if the store has it."""
-        temp, hasher = self.temp(), blake3()
+        temp = self.temp()
+        hasher = blake3()
         with disk.new_file(temp, 0o600, self.guard, sync=False) as sink:
-
-            def hashed() -> Iterator[disk.Bytes]:
-                for block in blocks:
-                    hasher.update(block)
-                    yield block
-
-            sink.write_each(hashed())
+            for block in blocks:
+                hasher.update(block)
+                sink.write(block)
             self.finish(sink.fd, sink.size)
-        return self._keep(temp, Node("", "file", hasher.hexdigest(), sink.size), can_repeat)
+        node = Node("", "file", hasher.hexdigest(), sink.size)
+        self._stage_copy(temp, node.hash, can_repeat=can_repeat)
+        return node
 
     def add_source(self, source: FileSource, size: int) -> Node:
-        """The first `size` bytes of an open file."""
+        """Add the first `size` bytes of an open file."""
         if size <= disk.BLOCK_BYTES:
             return Node("", "file", self.add_bytes(source.read(0, size)), size)
         if size == source.size:
-            temp = self.temp()
-            with disk.new_file(temp, 0o600, sync=False) as sink:
-                if disk.clone(source.fd, sink.fd):
-                    self.finish(sink.fd, size)
-                    # The source is hashed, because the clone's pages are not in the cache.
-                    return self._keep(temp, Node("", "file", digest_of(source), size), True)
-            os.unlink(temp)
+            clone = self._add_clone(source)
+            if clone:
+                return clone
         disk.require_space(self.root.path, size)
         if self.guard:
             self.guard(size)
         progress.expect(size)
         return self.add_stream(source.passing_blocks(size), can_repeat=True)
 
-    def _keep(self, temp: str, node: Node, can_repeat: bool) -> Node:
-        if self._has("file", node.hash) and can_repeat:
+    def _add_clone(self, source: FileSource) -> Node | None:
+        """Add a file by sharing its blocks, or return None where the filesystem can't."""
+        temp = self.temp()
+        with disk.new_file(temp, 0o600, sync=False) as sink:
+            if disk.clone(source.fd, sink.fd):
+                self.finish(sink.fd, source.size)
+                # The source is hashed, because the clone's pages are not in the cache.
+                digest = digest_of(source)
+                self._stage_copy(temp, digest, can_repeat=True)
+                return Node("", "file", digest, source.size)
+        os.unlink(temp)
+        return None
+
+    def _stage_copy(self, temp: str, digest: str, *, can_repeat: bool) -> None:
+        """Stage a blob that is written, or drop it if the store has it and it can be read again."""
+        if self._has("file", digest) and can_repeat:
             os.unlink(temp)
         else:
-            self._present["blobs"].discard(node.hash)
-            self.stage("blobs", node.hash, temp)
-        return node
+            self._present["blobs"].discard(digest)
+            self.stage("blobs", digest, temp)
 
     def sync(self, paths: Iterable[str]) -> None:
-        disk.sync_many(paths, self._open_scratch()[1])
+        """Sync files or folders in the store that were written since the batch's first temp."""
+        disk.sync_many(paths, self._open_scratch().fd)
 
     @contextmanager
     def committed(self) -> Iterator[None]:
         """Make all of it durable, and keep gc away while the caller names it in a log."""
-        root = self.root
         self.sync(temp for staged in self._staged.values() for temp in staged.values())
-        with locking.keeping(root):
-            folders = set()
-            for area, digests in self._present.items():
-                for digest in digests:
-                    if not root.has(area, digest):
-                        if area != "blobs" or not objects.kind_of(root, digest):
-                            raise CollectedError(
-                                f"{digest[:12]} was collected meanwhile; try again"
-                            )
-                        folders.add(f"packs/{digest[:2]}")
-                    # Whoever stored it may have died between the rename and the sync.
-                    folders.add(f"{area}/{digest[:2]}")
-            for area, staged in self._staged.items():
-                for fan in {f"{area}/{digest[:2]}" for digest in staged}:
-                    if not os.path.isdir(root.at(fan)):
-                        root.make_dirs(root.at(area))
-                        disk.make_dir(root.at(fan), root.dir_mode)
-                    folders.add(fan)
-                for digest, temp in staged.items():
-                    disk.rename(temp, root.object_path(area, digest))
-                    progress.advance()
+        with locking.keeping(self.root):
+            # Whoever stored an object may have died between its rename and the sync.
+            subfolders = self._check_present()
+            for area in _ORDER:
+                subfolders |= self._rename_staged(area)
                 if area == "pieces" and self._staged["packs"]:
-                    self._sync_folders(folders)
-            self._sync_folders(folders)
+                    self._sync_subfolders(subfolders)
+            self._sync_subfolders(subfolders)
             for area in _ORDER:
                 self._staged[area].clear()
                 self._present[area].clear()
             yield
 
-    def _sync_folders(self, fans: set[str]) -> None:
-        folders = fans | {os.path.dirname(fan) for fan in fans}
-        self.sync(filter(os.path.isdir, map(self.root.at, sorted(folders))))
+    def _check_present(self) -> set[str]:
+        """Make sure that what was counted on is still stored. Returns the subfolders it is in."""
+        root = self.root
+        subfolders = set()
+        for area, digests in self._present.items():
+            for digest in digests:
+                if not root.has(area, digest):
+                    has_been_packed = area == "blobs" and objects.kind_of(root, digest)
+                    if not has_been_packed:
+                        raise CollectedError(f"{digest[:12]} was collected meanwhile; try again")
+                    subfolders.add(f"packs/{digest[:2]}")
+                subfolders.add(f"{area}/{digest[:2]}")
+        return subfolders
+
+    def _rename_staged(self, area: str) -> set[str]:
+        """Give an area's staged objects their names. Returns the subfolders that they went to."""
+        root = self.root
+        staged = self._staged[area]
+        subfolders = {f"{area}/{digest[:2]}" for digest in staged}
+        for subfolder in subfolders:
+            if not os.path.isdir(root.at(subfolder)):
+                root.make_dirs(root.at(area))
+                disk.make_dir(root.at(subfolder), root.dir_mode)
+        for digest, temp in staged.items():
+            disk.rename(temp, root.object_path(area, digest))
+            progress.advance()
+        return subfolders
+
+    def _sync_subfolders(self, subfolders: set[str]) -> None:
+        """Sync folders such as blobs/ab, and the areas that hold them."""
+        areas = {os.path.dirname(subfolder) for subfolder in subfolders}
+        paths = [self.root.at(folder) for folder in sorted(subfolders | areas)]
+        self.sync(path for path in paths if os.path.isdir(path))
 
     def commit(self) -> None:
+        """Like `committed`, for a caller that already keeps gc away, or names nothing."""
         with self.committed():
             pass
 
@@ -190,8 +229,9 @@ def adopt(root: Root, path: str, digest: str) -> None:
     reserve.even_if_full(root, lambda: root.make_dirs(os.path.dirname(target)))
     reserve.even_if_full(root, lambda: disk.rename(path, target))
     root.sync_upwards(os.path.dirname(target))
-    with suppress(OSError):  # an unsealed blob is hashed and sealed by its next reader
-        os.chown(target, os.geteuid(), os.stat(root.path).st_gid if root.shared else -1)
+    with suppress(OSError):  # An unsealed blob is hashed and sealed by its next reader.
+        group = os.stat(root.path).st_gid if root.shared else -1  # -1 leaves the group alone.
+        os.chown(target, os.geteuid(), group)
         os.chmod(target, root.object_mode)
         objects.seal(target, os.stat(target).st_size)
         disk.hand_over(target, root.path)

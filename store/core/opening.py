@@ -40,7 +40,7 @@ def open_store(root: Root) -> Root:
     return root
 
 
-def create(root: Root, shared: bool = False) -> Root:
+def create(root: Root, *, shared: bool = False) -> Root:
     """Open the store, making it first if it isn't there. Returns `root`."""
     if root.has_header():
         return open_store(root)

@@ -19,11 +19,22 @@ Bytes = bytes | bytearray | memoryview
 BLOCK_BYTES = 1 << 20
 TEMP_PREFIX = ".runstow-tmp-"
 _FLUSH_BYTES = 8 << 20
-_FICLONE = 0x40049409
-_NOFOLLOW = 0x100
-_STATX_BTIME = 0x800
+# From this many paths on, one syncfs is quicker than an fsync for each.
 _SYNCFS_FROM = 48
 _SYNCFS_TYPES = ("ext4", "xfs", "btrfs", "tmpfs")
+
+# Constants of Linux that Python does not name.
+_AT_FDCWD = -100
+_AT_SYMLINK_NOFOLLOW = 0x100
+_FICLONE = 0x40049409
+_RENAME_NOREPLACE = 1
+_RENAME_EXCHANGE = 2
+_STATX_BTIME = 0x800
+_STATX_BTIME_OFFSET = 80
+_STATX_BYTES = 256
+_SYNC_FILE_RANGE_WRITE = 2
+# What renameat2 answers where its flag is not supported, as on NFS.
+_NO_SUCH_FLAG = (errno.EINVAL, errno.ENOSYS)
 
 
 @functools.cache
@@ -36,6 +47,7 @@ def _libc() -> Any:
 
 
 def _call(name: str, *arguments: int | bytes) -> None:
+    """Call a function of libc, and raise OSError if it fails."""
     import ctypes
 
     if getattr(_libc(), name)(*arguments) != 0:
@@ -43,22 +55,31 @@ def _call(name: str, *arguments: int | bytes) -> None:
         raise OSError(code, os.strerror(code))
 
 
+def _renameat2(source: str, target: str, flag: int) -> None:
+    _call("renameat2", _AT_FDCWD, os.fsencode(source), _AT_FDCWD, os.fsencode(target), flag)
+
+
 def random_id() -> str:
     return os.urandom(8).hex()
 
 
 def hand_over(made: int | str, folder: str) -> None:
-    """What root makes in a user's folder becomes that user's: else one sudo would lock them out."""
-    if not os.geteuid() and (status := os.stat(folder or ".")).st_uid:
+    """Give what root has made in a user's folder to that user, so that sudo locks nobody out."""
+    if os.geteuid() != 0:
+        return
+    status = os.stat(folder or ".")
+    if status.st_uid != 0:
         with suppress(PermissionError):
             os.chown(made, status.st_uid, status.st_gid)
 
 
 def temp_beside(path: str) -> str:
+    """A new hidden name in the folder of `path`."""
     return os.path.join(os.path.dirname(path), TEMP_PREFIX + random_id())
 
 
 def lstat(path: str) -> os.stat_result | None:
+    """Like `os.lstat`, but None where nothing is."""
     try:
         return os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -66,6 +87,7 @@ def lstat(path: str) -> os.stat_result | None:
 
 
 def list_names(folder: str) -> list[str]:
+    """Like `os.listdir`, but empty where there is no folder."""
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
@@ -102,10 +124,16 @@ def write_all(fd: int, data: Bytes, offset: int) -> None:
 
 
 class Sink:
-    """A file being written. The disk follows closely, so that the last fsync is short."""
+    """A file being written. The disk follows closely, so that the last fsync is short.
+
+    `guard` is told the size of each write before it is made, and may raise to refuse it.
+    """
 
     def __init__(self, fd: int, guard: Callable[[int], None] | None = None) -> None:
-        self.fd, self.size, self._flushed, self._guard = fd, 0, 0, guard
+        self.fd = fd
+        self.size = 0
+        self._flushed = 0
+        self._guard = guard
 
     def write(self, data: Bytes) -> int:
         data = memoryview(data).cast("B")
@@ -119,8 +147,10 @@ class Sink:
         return len(data)
 
     def hurry(self) -> None:
-        """Only a hint to start writing: it waits for nothing, so errors stay for fsync."""
-        _libc().sync_file_range(self.fd, self._flushed, self.size - self._flushed, 2)
+        """Ask the kernel to start writing. It waits for nothing, so errors are left to fsync."""
+        _libc().sync_file_range(
+            self.fd, self._flushed, self.size - self._flushed, _SYNC_FILE_RANGE_WRITE
+        )
         self._flushed = self.size
 
     def write_each(self, blocks: Iterable[Bytes]) -> None:
@@ -128,9 +158,11 @@ class Sink:
             self.write(block)
 
     def patch(self, offset: int, data: Bytes) -> None:
+        """Overwrite bytes that were written earlier."""
         write_all(self.fd, data, offset)
 
     def rewind(self, size: int) -> None:
+        """Take back all but the first `size` bytes."""
         os.ftruncate(self.fd, size)
         self.size = self._flushed = size
 
@@ -150,7 +182,7 @@ class Sink:
 
 @contextmanager
 def new_file(
-    path: str, mode: int = 0o666, guard: Callable[[int], None] | None = None, sync: bool = True
+    path: str, mode: int = 0o666, guard: Callable[[int], None] | None = None, *, sync: bool = True
 ) -> Iterator[Sink]:
     """Create `path` and sync its bytes, or leave nothing."""
     with opened(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode) as fd:
@@ -166,7 +198,7 @@ def new_file(
 
 @contextmanager
 def replacing(
-    path: str, mode: int | None = None, sync: bool = True, temp: str = ""
+    path: str, mode: int | None = None, *, sync: bool = True, temp: str = ""
 ) -> Iterator[Sink]:
     """Write `path` whole or not at all. Without `mode`, the umask decides."""
     temp = temp or temp_beside(path)
@@ -188,7 +220,8 @@ def replacing(
 def append(path: str, data: bytes) -> None:
     """Add to a log that has one writer, durably. On an error, none of it stays."""
     with opened(path, os.O_RDWR | os.O_CREAT, 0o666) as fd:
-        if not (size := os.fstat(fd).st_size):
+        size = os.fstat(fd).st_size
+        if not size:
             sync_path(os.path.dirname(path))
         try:
             write_all(fd, data, size)
@@ -211,9 +244,9 @@ def swap_in(new: str, path: str, spare: str) -> None:
 def exchange(one: str, other: str) -> bool:
     """Swap two names in one step. False, with nothing done, where the filesystem can't."""
     try:
-        _call("renameat2", -100, os.fsencode(one), -100, os.fsencode(other), 2)
+        _renameat2(one, other, _RENAME_EXCHANGE)
     except OSError as error:
-        if error.errno in (errno.EINVAL, errno.ENOSYS):  # NFS lacks RENAME_EXCHANGE
+        if error.errno in _NO_SUCH_FLAG:
             return False
         error.filename = other
         raise
@@ -224,13 +257,16 @@ def birth_ns(path: str) -> int:
     """When a file or a folder was made, or 0 where the system does not say."""
     import ctypes
 
-    answer = ctypes.create_string_buffer(256)
     statx = getattr(_libc(), "statx", None)
-    if statx is None or statx(-100, os.fsencode(path), _NOFOLLOW, _STATX_BTIME, answer) != 0:
+    if statx is None:
         return 0
-    if not struct.unpack_from("I", answer)[0] & _STATX_BTIME:
+    answer = ctypes.create_string_buffer(_STATX_BYTES)
+    if statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, answer) != 0:
         return 0
-    seconds, nanoseconds = struct.unpack_from("qI", answer, 80)
+    (answered_fields,) = struct.unpack_from("I", answer)
+    if not answered_fields & _STATX_BTIME:
+        return 0
+    seconds, nanoseconds = struct.unpack_from("qI", answer, _STATX_BTIME_OFFSET)
     return int(seconds * 10**9 + nanoseconds)
 
 
@@ -242,11 +278,12 @@ def rename(source: str, target: str) -> None:
 def rename_new(source: str, target: str) -> None:
     """Like `rename`, but raise FileExistsError where `target` exists."""
     try:
-        _call("renameat2", -100, os.fsencode(source), -100, os.fsencode(target), 1)
+        _renameat2(source, target, _RENAME_NOREPLACE)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS):  # NFS lacks RENAME_NOREPLACE
+        if error.errno not in _NO_SUCH_FLAG:
             error.filename = target
             raise
+        # Both mkdir and link refuse a name that exists.
         if os.path.isdir(source):
             os.mkdir(target)
             os.rename(source, target)
@@ -270,7 +307,7 @@ def sync_many(paths: Iterable[str], anchor: int) -> None:
     One syncfs stands for many fsyncs where it waits for the disk and reports write errors.
     """
     paths = list(paths)
-    if len(paths) >= _SYNCFS_FROM and _syncfs_is_sound(paths[0]):
+    if len(paths) >= _SYNCFS_FROM and _can_trust_syncfs(paths[0]):
         _call("syncfs", anchor)
         return
     for path in paths:
@@ -285,11 +322,12 @@ def start_syncing(folder: str) -> None:
         with suppress(OSError), opened(folder) as fd:
             _libc().syncfs(fd)
 
-    if _syncfs_is_sound(folder):
+    if _can_trust_syncfs(folder):
         threading.Thread(target=write_out, daemon=True).start()
 
 
-def _syncfs_is_sound(path: str) -> bool:
+def _can_trust_syncfs(path: str) -> bool:
+    """Whether syncfs here waits for the disk and reports write errors, as fsync does."""
     major, minor = os.uname().release.replace("-", ".").split(".")[:2]
     return (int(major), int(minor)) >= (5, 17) and mounts.mount_of(path).type in _SYNCFS_TYPES
 
@@ -306,33 +344,38 @@ def make_dirs(path: str, mode: int | None = None) -> None:
 
 
 def make_dir(path: str, mode: int | None = None) -> None:
+    """Create one folder, unless it exists. The caller syncs its parent."""
     try:
-        if mode is None or not mode & 0o070:
-            os.mkdir(path, 0o777 if mode is None else mode)
-            if mode is not None:
-                hand_over(path, os.path.dirname(path))
-            return
-        if os.path.isdir(path):
-            return
-        # Another user must never meet the folder with the mode that our umask gave it.
-        temp = temp_beside(path)
-        os.mkdir(temp)
-        try:
-            os.chmod(temp, mode)
-            rename_new(temp, path)
-        except OSError:
-            os.rmdir(temp)
-            raise
+        if mode is None:
+            os.mkdir(path, 0o777)
+        elif not mode & stat.S_IRWXG:
+            os.mkdir(path, mode)
+            hand_over(path, os.path.dirname(path))
+        elif not os.path.isdir(path):
+            _make_shared_dir(path, mode)
     except FileExistsError:
         if not os.path.isdir(path):
             raise
+
+
+def _make_shared_dir(path: str, mode: int) -> None:
+    # Another user must never meet the folder with the mode that our umask gave it.
+    temp = temp_beside(path)
+    os.mkdir(temp)
+    try:
+        os.chmod(temp, mode)
+        rename_new(temp, path)
+    except OSError:
+        os.rmdir(temp)
+        raise
 
 
 def open_or_create(path: str, mode: int) -> int:
     """Open a log or a lock file for writing. A new one appears with exactly `mode`."""
     with suppress(FileNotFoundError):
         return os.open(path, os.O_RDWR)
-    if mode & 0o070:
+    if mode & stat.S_IRWXG:
+        # Another user must never meet the file with the mode that our umask gave it.
         temp = temp_beside(path)
         with new_file(temp, sync=False) as sink:
             os.fchmod(sink.fd, mode)
@@ -340,7 +383,8 @@ def open_or_create(path: str, mode: int) -> int:
             rename_new(temp, path)
         except FileExistsError:
             os.unlink(temp)
-    hand_over(fd := os.open(path, os.O_RDWR | os.O_CREAT, mode), os.path.dirname(path))
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, mode)
+    hand_over(fd, os.path.dirname(path))
     return fd
 
 
@@ -372,8 +416,10 @@ def remove(path: str) -> int:
 
 
 def require_space(folder: str, size_bytes: int, margin_bytes: int = 0) -> None:
+    """Raise NoSpaceError unless `size_bytes` fit and leave `margin_bytes` free."""
     usage = os.statvfs(folder)
     free = usage.f_bavail * usage.f_frsize
+    # A filesystem that reports no blocks at all does not know its free space.
     if usage.f_blocks and free < size_bytes + margin_bytes:
         margin = f" and min_free is {show_size(margin_bytes)}" if margin_bytes else ""
         raise NoSpaceError(

@@ -31,13 +31,19 @@ class Mount(NamedTuple):
 
 
 def mount_of(path: str) -> Mount:
+    """The innermost mount around `path`; of several at one place, the last."""
     target = os.fsencode(os.path.realpath(path)).rstrip(b"/") + b"/"
-    best, longest = Mount("unknown", frozenset()), -1
+    best = Mount("unknown", frozenset())
+    best_length = 0
     with open("/proc/self/mounts", "rb") as table:
         for line in table:
-            _, point, kind, options = line.split(b" ")[:4]
-            point = re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), point).rstrip(b"/")
-            if target.startswith(point + b"/") and len(point) >= longest:
+            _device, escaped_point, kind, options, *_ = line.split(b" ")
+            point = re.sub(rb"\\(?P<octal>[0-7]{3})", _byte_of, escaped_point).rstrip(b"/")
+            if target.startswith(point + b"/") and len(point) >= best_length:
                 best = Mount(os.fsdecode(kind), frozenset(os.fsdecode(options).split(",")))
-                longest = len(point)
+                best_length = len(point)
     return best
+
+
+def _byte_of(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match["octal"], 8)])

@@ -10,10 +10,13 @@ from blake3 import blake3
 from runstow.store.errors import FormatError, UnsupportedError
 from runstow.store.system import disk, progress
 
-_CACHED_BYTES = 256 << 10
+# A buffer of this size stays in the processor's cache.
+_BUFFER_BYTES = 256 << 10
 
 
 class Source(Protocol):
+    """`size` bytes that can be read in any order."""
+
     size: int
 
     def read(self, offset: int, length: int) -> bytes:
@@ -26,11 +29,13 @@ class Source(Protocol):
 
 
 def check_range(source: Source, offset: int, length: int) -> None:
+    """Raise FormatError unless all of the range lies inside `source`."""
     if offset < 0 or length < 0 or offset + length > source.size:
         raise FormatError(f"it ends at byte {source.size:,}, but should reach {offset + length:,}")
 
 
 def read_in_blocks(source: Source, offset: int, length: int | None) -> Iterator[bytes]:
+    """`Source.blocks`, for a source that has `read`."""
     end = source.size if length is None else offset + length
     for start in range(offset, end, disk.BLOCK_BYTES):
         progress.advance()
@@ -38,7 +43,10 @@ def read_in_blocks(source: Source, offset: int, length: int | None) -> Iterator[
 
 
 class FileSource:
-    """Reads with pread, never a map: a job may truncate its file at any moment."""
+    """A regular file as a `Source`.
+
+    It is read with pread and never mapped, because a job may truncate its file at any moment.
+    """
 
     def __init__(self, path: str) -> None:
         self.fd, self.status = disk.open_regular(path)
@@ -59,14 +67,16 @@ class FileSource:
 
     def passing_blocks(self, length: int | None = None) -> Iterator[memoryview]:
         """Faster than `blocks`, but each is valid only until the next: the buffer is reused."""
-        at, end = 0, self.size if length is None else length
-        buffer = memoryview(bytearray(min(end, _CACHED_BYTES)))
-        while at < end:
+        end = self.size if length is None else length
+        buffer = memoryview(bytearray(min(end, _BUFFER_BYTES)))
+        offset = 0
+        while offset < end:
             progress.advance()
-            if not (got := os.preadv(self.fd, [buffer[: end - at]], at)):
+            read_bytes = os.preadv(self.fd, [buffer[: end - offset]], offset)
+            if not read_bytes:
                 raise FormatError("it shrank while it was read")
-            yield buffer[:got]
-            at += got
+            yield buffer[:read_bytes]
+            offset += read_bytes
 
     def close(self) -> None:
         os.close(self.fd)
@@ -77,10 +87,13 @@ def open_file(path: str) -> closing[FileSource]:
 
 
 def open_stream(path: str) -> BinaryIO:
-    return open(disk.open_regular(path)[0], "rb")
+    """A regular file as a file object, for libraries that want one."""
+    fd, _ = disk.open_regular(path)
+    return open(fd, "rb")
 
 
 def read_small(path: str, limit_bytes: int = 64 << 20) -> bytes:
+    """All of a regular file. One that is over the limit is refused unread."""
     with open_file(path) as source:
         if source.size > limit_bytes:
             raise UnsupportedError(f"{path} is over the limit of {limit_bytes >> 20} MiB")
@@ -88,8 +101,10 @@ def read_small(path: str, limit_bytes: int = 64 << 20) -> bytes:
 
 
 def digest_of(source: Source) -> str:
+    """The hash of all of its bytes."""
+    blocks = source.passing_blocks() if isinstance(source, FileSource) else source.blocks()
     hasher = blake3()
-    for block in source.passing_blocks() if isinstance(source, FileSource) else source.blocks():
+    for block in blocks:
         hasher.update(block)
     return hasher.hexdigest()
 

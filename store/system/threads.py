@@ -13,6 +13,7 @@ _Out = TypeVar("_Out")
 
 
 def cores() -> int:
+    """How many cores to work on: those that this process may use, up to 8."""
     return min(8, len(os.sched_getaffinity(0)))
 
 
