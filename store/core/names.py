@@ -8,11 +8,17 @@ from blake3 import blake3
 from runstow.store.errors import InputError
 
 MAX_NAME_BYTES = 3000
+_MAX_FILE_NAME_BYTES = 255
+_MAX_ESCAPED_PART_BYTES = _MAX_FILE_NAME_BYTES - len(".jsonl")
+# It stands between the start of a part that is too long and a hash of the whole part.
+_SHORTENED = "%%"
+# A percent sign, a control character, a byte that is not UTF-8, or the dot of a final ".jsonl".
 _UNSAFE = re.compile(r"[%\x00-\x1f\x7f\udc80-\udcff]|\.(?=jsonl$)")
 _HASH = re.compile("[0-9a-f]{64}")
 
 
 def is_hash(text: object) -> bool:
+    """Whether `text` is a full hash in lower case."""
     return isinstance(text, str) and _HASH.fullmatch(text) is not None
 
 
@@ -23,20 +29,24 @@ def part_problem(part: str) -> str | None:
     if "\0" in part or "/" in part:
         return "it has a NUL or a slash"
     try:
-        return "it has a part of over 255 bytes" if len(os.fsencode(part)) > 255 else None
+        size_bytes = len(os.fsencode(part))
     except UnicodeEncodeError:
         return "it has a character that this locale can't put in a file name"
+    if size_bytes > _MAX_FILE_NAME_BYTES:
+        return f"it has a part of over {_MAX_FILE_NAME_BYTES} bytes"
+    return None
 
 
 def escape(name: str) -> str:
-    """The log's path below refs/, without its suffix. Refuses what is no ref name."""
+    """The log's path below refs/, without its suffix. Refuses what is not a ref name."""
     parts = []
     for part in name.split("/"):
-        if problem := part_problem(part):
-            raise InputError(f"{name[:300]!r} is no ref name: {problem}")
-        safe = _UNSAFE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", part)
-        if len(safe.encode()) > 249:
-            safe = f"{safe[:50]}%%{blake3(os.fsencode(part)).hexdigest(16)}"
+        problem = part_problem(part)
+        if problem:
+            raise InputError(f"{name[:300]!r} is not a ref name: {problem}")
+        safe = _UNSAFE.sub(lambda match: f"%{ord(match.group()) & 0xFF:02X}", part)
+        if len(safe.encode()) > _MAX_ESCAPED_PART_BYTES:
+            safe = safe[:50] + _SHORTENED + blake3(os.fsencode(part)).hexdigest(16)
         parts.append(safe)
     escaped = "/".join(parts)
     if len(escaped.encode()) > MAX_NAME_BYTES:
@@ -46,7 +56,10 @@ def escape(name: str) -> str:
 
 def unescape(escaped: str) -> str | None:
     """The inverse of `escape`, or None where a part was too long to keep."""
-    if "%%" in escaped:
+    if _SHORTENED in escaped:
         return None
-    data = re.sub(rb"%([0-9A-F]{2})", lambda m: bytes([int(m[1], 16)]), os.fsencode(escaped))
-    return os.fsdecode(data)
+    return os.fsdecode(re.sub(rb"%(?P<hex>[0-9A-F]{2})", _byte_of, os.fsencode(escaped)))
+
+
+def _byte_of(match: re.Match[bytes]) -> bytes:
+    return bytes([int(match["hex"], 16)])

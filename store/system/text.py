@@ -6,6 +6,9 @@ import re
 from runstow.store.errors import InputError
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+# The units of no fixed length: their spellings, their name, and about how many days they have.
+_CALENDAR_UNITS = (("mo|mon|mth|month", "month", 30), ("y|yr|year", "year", 365))
+_SIZE_PREFIXES = "kmgtp"
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]+)?"
 
 
@@ -14,11 +17,12 @@ class CalendarError(InputError):
 
 
 def parse_duration(text: str) -> float:
+    """The seconds in a text such as "90s" or "1h 30m"."""
     _refuse_months_and_years(text)
     compact = text.replace(" ", "").lower()
     term = f"({_NUMBER})(ms|[smhdw])"
     if compact != "0" and not re.fullmatch(f"(?:{term})+", compact):
-        raise InputError(f"{text!r} is no duration: write it like 90s, 5m, 6h or 14d")
+        raise InputError(f"{text!r} is not a duration; write it like 90s, 5m, 6h or 14d")
     return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(term, compact))
 
 
@@ -27,13 +31,14 @@ def _refuse_months_and_years(text: str) -> None:
     units = [unit.lower() for _, unit in terms]
     for index, (number, unit) in enumerate(terms):
         # Months would come first, and not next to seconds: 1H30M and 5M30S are minutes.
-        is_clock_time = {"w", "d", "h"} & {*units[:index]} or units[index + 1 :] == ["s"]
-        if unit == "M" and not is_clock_time:
+        follows_larger_unit = not {"w", "d", "h"}.isdisjoint(units[:index])
+        precedes_seconds = units[index + 1 :] == ["s"]
+        if unit == "M" and not (follows_larger_unit or precedes_seconds):
             raise CalendarError(
                 f"{text!r} could mean months or minutes; instead of {number}M,"
                 f" write {float(number) * 30:.10g}d for months or {number}m for minutes"
             )
-        for pattern, name, days in (("mo|mon|mth|month", "month", 30), ("y|yr|year", "year", 365)):
+        for pattern, name, days in _CALENDAR_UNITS:
             if re.fullmatch(f"(?:{pattern})s?", unit.lower()):
                 raise CalendarError(
                     f"{text!r} counts in {name}s, which vary in length;"
@@ -42,14 +47,21 @@ def _refuse_months_and_years(text: str) -> None:
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]+)?) *(?:([kmgtp])(i?))?b?", text.strip().lower())
+    """The bytes in a text such as "500MB", or "1TiB" for powers of 1024."""
+    number = r"(?P<number>[0-9]{1,19}(?:\.[0-9]+)?)"
+    unit = f"(?:(?P<prefix>[{_SIZE_PREFIXES}])(?P<binary>i?))?b?"
+    match = re.fullmatch(f"{number} *{unit}", text.strip().lower())
     if not match:
-        raise InputError(f"{text!r} is no size: write it like 500MB, 20GB or 1TiB")
-    power = "kmgtp".index(match[2]) + 1 if match[2] else 0
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+        raise InputError(f"{text!r} is not a size; write it like 500MB, 20GB or 1TiB")
+    multiplier = 1
+    if match["prefix"]:
+        base = 1024 if match["binary"] else 1000
+        multiplier = base ** (_SIZE_PREFIXES.index(match["prefix"]) + 1)
+    return int(float(match["number"]) * multiplier)
 
 
 def show_duration(seconds: float) -> str:
+    """A duration, rounded to the largest unit that it holds twice."""
     for unit in "dhm":
         if seconds >= 2 * _SECONDS[unit]:
             return f"{seconds / _SECONDS[unit]:.0f}{unit}"
@@ -64,19 +76,22 @@ def show_size(size_bytes: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 file" or "1,200 entries"."""
     plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
     return f"{number:,} {noun if number == 1 else plural}"
 
 
 def printable(text: str) -> str:
-    """Spell out whatever a terminal would act on, and bytes that are no UTF-8."""
+    """Spell out whatever a terminal would act on, and bytes that are not UTF-8."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else _escaped(c) for c in text)
 
 
 def _escaped(char: str) -> str:
-    return f"\\x{ord(char) & 0xFF:02x}" if "\udc80" <= char <= "\udcff" else ascii(char)[1:-1]
+    if "\udc80" <= char <= "\udcff":  # It stands for a byte of a file name that is not UTF-8.
+        return f"\\x{ord(char) & 0xFF:02x}"
+    return char.encode("unicode_escape").decode()
 
 
 def shell_word(text: str) -> str:

@@ -41,7 +41,7 @@ def test_odd_names_are_refs_like_any_other(store):
     "name", ["", "../x", "a/../../x", "/abs", "a//b", "a/", "nul\0", "x" * 256]
 )
 def test_a_name_that_climbs_out_is_refused(store, name):
-    with pytest.raises(InputError, match="no ref name"):
+    with pytest.raises(InputError, match="not a ref name"):
         put(store, b"x", name)
     assert not store.path.exists()
 

@@ -179,7 +179,7 @@ def test_watches_that_share_a_name_or_nest_are_refused(run, store):
     [
         ("stall_afer = '5m'", "stall_afer: no such key; did you mean stall_after"),
         ("stall_after = 5", "stall_after: it must be a duration"),
-        ("min_free = 'lots'", "min_free: 'lots' is no size"),
+        ("min_free = 'lots'", "min_free: 'lots' is not a size"),
         ("keep_last = 0", "keep_last"),
         ("[watch]\npath = 'x'", "[[watch]]"),
         ("[[watch]]\nname = 'x'", "watch 1: path"),
