@@ -15,7 +15,7 @@ import timing
 
 from runstow.store import Store
 from runstow.store.repository import Repository
-from runstow.watcher.recovery import reports
+from runstow.watcher.agent import reports
 
 # Saves 200 MB checkpoints and appends to its log, as fast as it can.
 _JOB = """import os, numpy as np
@@ -49,7 +49,7 @@ def _agent(folder: Path) -> Iterator[subprocess.Popen]:
 
 
 def _agents(store: Store) -> list[dict]:
-    return [report for _, report in reports.each(Repository.of(store), "agents")]
+    return [report for _, report in reports.each(Repository.of(store))]
 
 
 def _processor_seconds(pid: int) -> float:

@@ -14,8 +14,8 @@ from runstow.store.errors import describe
 from runstow.store.system import threads
 from runstow.store.system.text import count
 from runstow.watcher import watches
-from runstow.watcher.layouts.findings import Outcome
 from runstow.watcher.recovery import repair_history
+from runstow.watcher.recovery.outcomes import Outcome, shortened
 from runstow.watcher.settings import Config, Mode, Watch
 
 _OWN_FAILURE = 125
@@ -35,19 +35,10 @@ def _watch(folder: str, name: str | None = None, **settings: Any) -> Watch:
     return dataclasses.replace(watch, **{k: v for k, v in settings.items() if v is not None})
 
 
-def _shown(path: str) -> str:
-    inside = os.getcwd().rstrip("/") + "/"
-    return path.removeprefix(inside)
-
-
 def _print(outcome: Outcome, write: Callable[[str], None] = output.line) -> None:
-    if outcome.text and outcome.rule != "context":
-        what = (
-            outcome.text if outcome.state == "stored" else f"{_shown(outcome.path)}: {outcome.text}"
-        )
-        write(f"{outcome.state:<9}  {what}" + (f"  [{outcome.id[:12]}]" if outcome.id else ""))
-        if outcome.command:
-            write(f"{'':<9}  $ {outcome.command}")
+    if not outcome.is_context:
+        for line in outcome.for_terminal(os.getcwd()):
+            write(line)
 
 
 def _report(outcomes: Iterable[Outcome], doing: str, as_json: bool, if_none: str) -> None:
@@ -55,10 +46,10 @@ def _report(outcomes: Iterable[Outcome], doing: str, as_json: bool, if_none: str
         # Lines would tear the bar, so on a terminal they follow it.
         outcomes = list(outcomes) if sys.stderr.isatty() else outcomes
     seen = []
-    for outcome in (outcome for outcome in outcomes if outcome.text):
+    for outcome in outcomes:
         seen.append(outcome)
         output.json_lines([outcome.to_json()]) if as_json else _print(outcome)
-    if not as_json and (small := sum(outcome.rule == "context" for outcome in seen)):
+    if not as_json and (small := sum(outcome.is_context for outcome in seen)):
         output.line(f"{'stored':<9}  {count(small, 'small file')}")
     if not seen:
         output.say(if_none)
@@ -101,9 +92,9 @@ def recover(
     from runstow.watcher.recovery.passes import Pass
 
     mode = Mode(
-        writer_gone,
-        dry_run,
-        retry,
+        writer_gone=writer_gone,
+        dry_run=dry_run,
+        retry=retry,
         ingest=not no_ingest,
         workers=threads.cores(),
         min_free=min_free,
@@ -143,19 +134,16 @@ def finalize(
     as_json: bool,
 ) -> None:
     """Merge the census layers in DIR now, without storing them."""
+    from runstow.watcher.layouts.census import CensusLayout
     from runstow.watcher.recovery.passes import Pass
 
-    mode = Mode(
-        True,
-        retry=retry,
-        ingest=False,
-        finalize=True,
-        allow_pickle=allow_pickle,
-        workers=workers or min(8, 2 * threads.cores()),
+    workers = workers or min(8, 2 * threads.cores())
+    mode = Mode(writer_gone=True, retry=retry, ingest=False, workers=workers)
+    layout = CensusLayout(merge_now=True, allow_pickle=allow_pickle)
+    census_only = Pass(
+        options.root(), _watch(folder, keep_dtype=keep_dtype), mode, layouts=[layout]
     )
-    outcomes = Pass(options.root(), _watch(folder, keep_dtype=keep_dtype), mode).run(
-        os.path.realpath(folder)
-    )
+    outcomes = census_only.run(os.path.realpath(folder))
     _report(outcomes, "finalizing", as_json, "no layer is left to finalize")
 
 
@@ -223,10 +211,10 @@ def run(
 @json_option
 def repairs(folder: str, as_json: bool) -> None:
     """List what was repaired and why, newest first."""
-    from runstow.watcher.recovery import reports
+    from runstow.watcher.recovery.reports import RunReports
 
     root = options.root().open()
-    run_folders = [report["path"] for report in reports.of_runs(root)]
+    run_folders = [report["path"] for report in RunReports(root).of_existing_runs()]
     found = repair_history.within(root, os.path.realpath(folder), run_folders)
     found = [repair for repair in found if not repair.record.get("undoes")]
     if as_json:
@@ -234,9 +222,8 @@ def repairs(folder: str, as_json: bool) -> None:
         return
     for repair in found:
         record, state = repair.record, "" if repair.state == "done" else f"  ({repair.state})"
-        output.line(
-            f"{repair.id}  {output.local_time(record['time'])}  {_shown(record['path'])}{state}"
-        )
+        path = shortened(record["path"], os.getcwd())
+        output.line(f"{repair.id}  {output.local_time(record['time'])}  {path}{state}")
         output.line(f"    {record['summary']}")
 
 

@@ -5,13 +5,18 @@ from dataclasses import dataclass, field
 
 
 def matches(relative: str, globs: tuple[str, ...]) -> bool:
-    """A glob may match the whole path below the watch, or any end of it that starts a name."""
-    patterns = (p for glob in globs for p in (glob.removeprefix("**/").rstrip("/"), f"*/{glob}"))
-    return any(fnmatch.fnmatchcase(relative, pattern.rstrip("/")) for pattern in patterns)
+    """Whether a glob matches a path below the watch, or any end of it that starts a name."""
+    for glob in globs:
+        for pattern in (glob.removeprefix("**/"), f"*/{glob}"):
+            if fnmatch.fnmatchcase(relative, pattern.rstrip("/")):
+                return True
+    return False
 
 
 @dataclass(frozen=True)
 class Watch:
+    """A directory of runs, the name that its refs start with, and its settings in seconds."""
+
     name: str
     path: str
     stall_after: float = 300
@@ -31,27 +36,27 @@ class Watch:
         return path.removeprefix(self.path).lstrip("/")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Mode:
-    """How one pass behaves. `unattended` is the agent: it waits for no lock, and paces itself."""
+    """How one pass behaves."""
 
-    writer_gone: bool = False
+    writer_gone: bool = False  # waive the waits
     dry_run: bool = False
-    retry: bool = False
+    retry: bool = False  # make repairs again that were undone
     repair: bool = True
     ingest: bool = True
-    finalize: bool = False
-    allow_pickle: bool = False
-    unattended: bool = False
-    workers: int = 1
-    inside: str = ""
+    unattended: bool = False  # as the agent: wait for no lock, and let new artifacts settle
+    workers: int = 1  # units that are repaired at once
     min_free: int | None = None
+    inside: str = ""  # the folder held by the job that started this process; that hold is ignored
     job_folder: str = ""  # under `run`, its DIR
     job_succeeded: bool = False  # `run` has just seen the job exit with 0, unsignalled
 
 
 @dataclass(frozen=True)
 class Config:
+    """An agent's configuration; docs/agent.md explains each key."""
+
     watches: list[Watch] = field(default_factory=list)
     store: str | None = None
     scan_every: float = 60

@@ -108,7 +108,7 @@ def recover(folder, store=None, watch=None, clock=SYSTEM_CLOCK, **mode):
     mode = Mode(**{"min_free": 0} | mode)
     around = dataclasses.replace(watches.around(root, str(folder)), **(watch or {}))
     outcomes = Pass(root, around, mode).run(os.path.realpath(folder))
-    return [outcome for outcome in outcomes if outcome.text]
+    return list(outcomes)
 
 
 def left(outcomes):

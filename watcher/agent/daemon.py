@@ -17,9 +17,9 @@ from runstow.store.system import disk, locks, progress
 from runstow.store.system.paths import path_key
 from runstow.store.system.text import count
 from runstow.watcher import watches
+from runstow.watcher.agent import reports
 from runstow.watcher.agent.maintenance import Maintenance
 from runstow.watcher.agent.scheduler import Scheduler
-from runstow.watcher.recovery import reports
 from runstow.watcher.settings import Config, Mode
 
 log = logging.getLogger("runstow")
@@ -137,7 +137,7 @@ class Agent:
         notify("READY=1")
 
     def _forget_dead_twins(self) -> None:
-        for name, _ in reports.each(self.root, "agents"):
+        for name, _ in reports.each(self.root):
             lock = self.root.at(f"locks/agent-{name}")
             if name.startswith(self._key) and not locks.is_locked(lock):
                 disk.remove(lock)

@@ -19,8 +19,8 @@ from runstow.store.system.paths import path_key
 from runstow.store.system.text import shell_word
 from runstow.watcher.agent.maintenance import Maintenance
 from runstow.watcher.agent.scheduler import Scheduler, log
-from runstow.watcher.layouts.findings import Outcome
 from runstow.watcher.recovery.liveness import Judge
+from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.own_changes import OwnChanges
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.settings import Config, Mode, Watch
@@ -68,7 +68,7 @@ class Job:
         )
         outer = os.environ.get(_HELD, "")
         self._mode = Mode(
-            True,
+            writer_gone=True,
             workers=threads.cores(),
             min_free=config.min_free,
             inside="" if outer == folder else outer,
@@ -153,8 +153,7 @@ class Job:
 
     def _say_what_is_left(self) -> None:
         if not self._is_all_stored:
-            site = self._pass.storing_in if self._pass else None
-            paths = sorted(site.unstored) if site else []
+            paths = self._pass.unstored if self._pass else []
             named = ", ".join(paths[:_MAX_NAMED])
             if len(paths) > _MAX_NAMED:
                 named += f" and {len(paths) - _MAX_NAMED:,} more"
@@ -229,7 +228,7 @@ class Job:
 
     def _wait_for_the_rest(self) -> None:
         """A signal ends a shell script at once, while the trainer that it started still saves."""
-        judge = Judge(self._root.path, OwnChanges(self._root), single_host=True)
+        judge = Judge(self._root, OwnChanges(self._root), single_host=True)
         fingerprint, changed_at = 0, time.monotonic()
         while self._has_stray_processes() and not self._is_signalled_again:
             if time.monotonic() - changed_at > _SECONDS_FOR_STRAYS:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from runstow.store.repository import Repository
 from runstow.store.system.paths import is_within
 from runstow.watcher.agent.events import Hints
-from runstow.watcher.layouts.findings import Outcome
-from runstow.watcher.layouts.view import Site
+from runstow.watcher.recovery.directory import RunDirectory
+from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.recovery.quiet import QuietTimer
 from runstow.watcher.settings import Mode, Watch
@@ -45,7 +45,7 @@ class Scheduler:
         self._scan_every = min(scan_every, max(1, watch.stall_after))
         self._hints = Hints(watch.path, root.path, wake)
         self._known: dict[str, _Known] = {}
-        self._timer = QuietTimer()
+        self._timer = QuietTimer(root.clock)
         self._next_scan = self._scan_not_before = 0.0
         self._said = ""
         self.last_scan: float | None = None
@@ -109,7 +109,7 @@ class Scheduler:
         recovery = Pass(self.root, self.watch, self.mode, timer=self._timer)
         tending = 0.0
         started = time.thread_time()
-        for site in recovery.sites(start, wanted):
+        for site in recovery.directories(start, wanted):
             seen.add(site.path)
             is_new = site.path not in self._known
             known = self._known.setdefault(site.path, _Known())
@@ -131,17 +131,17 @@ class Scheduler:
             started = time.thread_time()
         return tending
 
-    def _tend(self, recovery: Pass, site: Site, known: _Known) -> None:
+    def _tend(self, recovery: Pass, site: RunDirectory, known: _Known) -> None:
         outcomes = recovery.tend(site)
         known.fingerprint = site.fingerprint
         self.stored |= {outcome.ref for outcome in outcomes if outcome.ref}
-        for inner in site.folders[1:]:
+        for inner in site.view.folders[1:]:
             self._known.pop(inner.path, None)
         self._take_note(site.path, known, outcomes)
 
     def _take_note(self, path: str, known: _Known, outcomes: list[Outcome]) -> None:
         """A line for each thing done; a lasting trouble is logged when it starts and ends."""
-        dues = [outcome.due for outcome in outcomes if outcome.due]
+        dues = [time.monotonic() + o.look_again_in for o in outcomes if o.look_again_in is not None]
         known.failures = known.failures + 1 if any(outcome.failed for outcome in outcomes) else 0
         if known.failures:
             dues.append(
@@ -151,7 +151,7 @@ class Scheduler:
         troubles = {(o.state, o.rule, o.path): o for o in outcomes if o.state == "attention"}
         for key, outcome in troubles.items():
             if key not in known.said:
-                log.warning("%s", outcome.line())
+                log.warning("%s", outcome.for_log())
         if known.said and not troubles:
             log.info("%s: no longer needs attention", path)
         known.said = frozenset(troubles)
@@ -160,7 +160,7 @@ class Scheduler:
                 log.log(
                     logging.DEBUG if outcome.rule == "context" else logging.INFO,
                     "%s",
-                    outcome.line(),
+                    outcome.for_log(),
                 )
 
 

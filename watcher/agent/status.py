@@ -12,7 +12,9 @@ from runstow.store.system import locks
 from runstow.store.system.text import count
 from runstow.store.upkeep import Upkeep
 from runstow.watcher import watches
-from runstow.watcher.recovery import liveness, repair_history, reports
+from runstow.watcher.agent import reports
+from runstow.watcher.recovery import liveness, repair_history
+from runstow.watcher.recovery.reports import RunReport, RunReports
 
 RUN_STATES = ("ok", "running", "waiting", "attention")
 _SILENT_SECONDS = 120
@@ -20,12 +22,12 @@ _SILENT_SECONDS = 120
 
 def status(root: Repository) -> dict[str, Any]:
     root.open()
-    run_reports = reports.of_runs(root)
+    run_reports = RunReports(root).of_existing_runs()
     every = repair_history.within(root, "/", [report["path"] for report in run_reports])
     made = Counter(
         r.record["dir"] for r in every if r.state == "done" and not r.record.get("undoes")
     )
-    agents = [_agent(root, name, report) for name, report in reports.each(root, "agents")]
+    agents = [_agent(root, name, report) for name, report in reports.each(root)]
     runs = [_run(root, report, made[report["path"]]) for report in run_reports]
     problems = [
         problem for agent in agents if agent["state"] == "running" for problem in agent["problems"]
@@ -58,7 +60,7 @@ def status(root: Repository) -> dict[str, Any]:
     }
 
 
-def _agent(root: Repository, name: str, report: reports.Report) -> dict[str, Any]:
+def _agent(root: Repository, name: str, report: dict[str, Any]) -> dict[str, Any]:
     if locks.is_locked(root.at(f"locks/agent-{name}")):
         state = "hung" if time.time() - report["seen"] > _SILENT_SECONDS else "running"
     else:
@@ -66,8 +68,10 @@ def _agent(root: Repository, name: str, report: reports.Report) -> dict[str, Any
     return {key: value for key, value in report.items() if key != "stopped"} | {"state": state}
 
 
-def _run(root: Repository, report: reports.Report, repairs_made: int) -> dict[str, Any]:
-    left = {state: [o for o in report["left"] if o["state"] == state] for state in RUN_STATES}
+def _run(root: Repository, report: RunReport, repairs_made: int) -> dict[str, Any]:
+    left: dict[str, list[Any]] = {
+        state: [o for o in report["left"] if o["state"] == state] for state in RUN_STATES
+    }
     if left["attention"]:
         state = "attention"
     elif left["running"] or liveness.is_held(report["path"]):

@@ -3,16 +3,15 @@
 import os
 from collections.abc import Iterator
 
-from runstow.store.core import objects
-from runstow.store.core.ingest import Member
 from runstow.store.errors import DamageError, FormatError
 from runstow.store.producers import pointers, siblings
 from runstow.store.producers.checkpoints import Checkpoints, Inventory
 from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER
+from runstow.store.repository import Member
 from runstow.store.system.text import count
 from runstow.watcher.layouts import logs, loose
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, Write
-from runstow.watcher.layouts.view import Site
+from runstow.watcher.layouts.view import View
 
 _MARKERS = (
     "final_checkpoint_metrics.json",
@@ -22,27 +21,27 @@ _MARKERS = (
 _LAST_WRITE = "events.jsonl"
 
 
-def claim(site: Site, free: set[str]) -> set[str]:
-    names = site.folder.peek(FOLDER) if FOLDER in free else {}
+def claim(view: View, free: set[str]) -> set[str]:
+    names = view.folder.peek(FOLDER) if FOLDER in free else {}
     is_numbered = any(pointers.CHECKPOINT.match(name) for name in names)
     return (
-        (free - site.folder.dirs) | {FOLDER}
-        if is_numbered or INVENTORY in names or _has_pointer(site, names)
+        (free - view.folder.dirs) | {FOLDER}
+        if is_numbered or INVENTORY in names or _has_pointer(view, names)
         else set()
     )
 
 
-def _has_pointer(site: Site, names: dict[str, os.stat_result]) -> bool:
+def _has_pointer(view: View, names: dict[str, os.stat_result]) -> bool:
     return POINTER in names and pointers.SCHEMA in (
-        pointers.read_pointer(site.folder.at(FOLDER)) or {}
+        pointers.read_pointer(view.folder.at(FOLDER)) or {}
     )
 
 
 class _Run(Checkpoints):
-    def __init__(self, site: Site) -> None:
-        self.site, self.listing = site, site.folder.sub(FOLDER)
-        super().__init__(site.path, self.listing.files, site.once)
-        self.ref = f"{site.watch.ref(site.path)}/{FOLDER}"
+    def __init__(self, view: View) -> None:
+        self.view, self.listing = view, view.folder.sub(FOLDER)
+        super().__init__(view.path, self.listing.files, view.once)
+        self.ref = f"{view.watch.ref(view.path)}/{FOLDER}"
         facts = {name: self.facts(name) for name in self.newest_first}
         self.damaged = {name: own["damage"] for name, own in facts.items() if "damage" in own}
         has_summary = any(own.get("summary") for own in facts.values())
@@ -53,17 +52,17 @@ class _Run(Checkpoints):
         self.is_known = has_summary or has_records or (has_temp and not self.steps)
 
 
-def look(site: Site, names: set[str]) -> list[Unit]:
-    run, files = _Run(site), site.folder.files
-    unit = Unit([run.at(max(run.listing.files, default="")), site.path])
+def look(view: View, names: set[str]) -> list[Unit]:
+    run, files = _Run(view), view.folder.files
+    unit = Unit([run.at(max(run.listing.files, default="")), view.path])
     for name in run.steps.keys() - run.damaged.keys():
         member = Member(run.listing.files[name])
         unit.artifacts.append(Artifact(run.ref, run.at(name), member, run.steps[name]))
-    own_logs = logs.claim(site, names)
-    others = logs.look(site, own_logs) + loose.look(site, names - own_logs - {FOLDER})
+    own_logs = logs.claim(view, names)
+    others = logs.look(view, own_logs) + loose.look(view, names - own_logs - {FOLDER})
     for folder in run.listing.descend():
         numbered = run.steps.keys() if folder is run.listing else set()
-        others += loose.units(site, folder, folder.files.keys() - numbered)
+        others += loose.units(view, folder, folder.files.keys() - numbered)
     if not run.is_known:
         unit.findings = _damage_reports(run)
     elif _MARKERS[2] in files and _LAST_WRITE in files:
@@ -79,7 +78,7 @@ def look(site: Site, names: set[str]) -> list[Unit]:
         if not any(finding.rule == "no-checkpoint" for finding in unit.findings):
             unit.findings += _leftovers(run)
     if "manifest.json" in files and not files["manifest.json"].st_size:
-        unit.findings.append(loose.damaged(site, site.folder.at("manifest.json"), "it is empty"))
+        unit.findings.append(loose.damaged(view, view.folder.at("manifest.json"), "it is empty"))
     return [unit, *others]
 
 
@@ -93,7 +92,7 @@ def _successor(run: _Run) -> str | None:
 
 
 def _damage_reports(run: _Run) -> list[Finding]:
-    return [loose.damaged(run.site, run.at(n), why, run.ref) for n, why in run.damaged.items()]
+    return [loose.damaged(run.view, run.at(n), why, run.ref) for n, why in run.damaged.items()]
 
 
 def _finished(run: _Run) -> list[Finding]:
@@ -130,7 +129,7 @@ def _resume_point(run: _Run) -> list[Finding]:
         return _damage_reports(run)  # it is past a limit, and as its writer left it
     if (target := run.choose(inventory)) is None:
         name = next(iter(run.newest_first), None) or (run.pointer or {}).get("checkpoint", "")
-        command = run.site.get_command(run.at(os.path.basename(name)), run.ref)
+        command = run.view.get_command(run.at(os.path.basename(name)), run.ref)
         summary = f"has no usable checkpoint ({run.why_none()})"
         return [Finding("no-checkpoint", run.folder, summary, command=command, blocks_resume=True)]
     findings = list(_pointing(run, target, inventory))
@@ -160,24 +159,24 @@ def _writing(path: str, data: bytes) -> Write:
 
 
 def _restoring(run: _Run, name: str, inventory: Inventory) -> list[Finding]:
-    site, path = run.site, run.at(name)
+    view, path = run.view, run.at(name)
     is_pointed = run.pointer and run.pointer["checkpoint"] == name
     recorded = ((run.pointer if is_pointed else inventory.get(name)) or {}).get("sha256")
 
     def has_recorded_hash(digest: str) -> bool:
         try:
-            return bool(pointers.sha256(objects.read_blob(site.root, digest)) == recorded)
+            return bool(pointers.sha256(view.read_stored(digest)) == recorded)
         except DamageError:
             return False
 
-    copies = filter(has_recorded_hash, site.stored(run.ref, name)) if recorded else iter(())
-    restore = site.restore(path, next(copies, None))
+    copies = filter(has_recorded_hash, view.stored(run.ref, name)) if recorded else iter(())
+    restore = view.restore(path, next(copies, None))
     summary = f"restore it from the store, as it is damaged: {run.damaged[name]}"
     return [Finding("restore", path, summary, [restore], blocks_resume=True)] if restore else []
 
 
 def _leftovers(run: _Run) -> Iterator[Finding]:
-    top = run.site.folder
+    top = run.view.folder
     markers = [top.at(name) for name in reversed(_MARKERS) if name in top.files]
     if markers and not os.path.lexists(top.at(_LAST_WRITE)):
         summary = (

@@ -1,17 +1,12 @@
-"""What a layout says about a directory. It only describes; the executor acts."""
+"""What a layout says about a directory. It only describes; the engine acts."""
 
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from runstow.store.core.ingest import Member, Plan
 from runstow.store.errors import describe
+from runstow.store.repository import FileState, Member, Plan
 from runstow.store.system import disk
-from runstow.store.system.text import printable
-
-State = dict[str, Any]
-Result = Literal["repaired", "planned", "running", "waiting", "attention", "stored", "note"]
 
 
 class SetAside(NamedTuple):
@@ -21,19 +16,23 @@ class SetAside(NamedTuple):
 
 
 class Discard(NamedTuple):
-    """Delete a census chunk whose rows are all in the durable file `kept_in`."""
+    """Delete a file whose content is all in the durable file `kept_in`."""
 
     path: str
     kept_in: str
 
 
 class Write(NamedTuple):
-    """Publish or replace a file. `produce` may return details for the repair's record."""
+    """Publish or replace a file.
+
+    `produce` writes its bytes. It may return details for the repair's record, of which `remark`
+    is added to the summary instead.
+    """
 
     path: str
-    produce: Callable[[disk.Sink], Any]
-    size_bytes: int = 0
-    like: State | None = None  # the mode, owner and mtime to give it
+    produce: Callable[[disk.Sink], dict[str, Any] | None]
+    size_bytes: int = 0  # about how many, to check for space first
+    like: FileState | None = None  # the mode, owner and mtime to give it
 
 
 class Edit(NamedTuple):
@@ -48,50 +47,81 @@ class Recreate(NamedTuple):
     """Bring back a folder or a symlink."""
 
     path: str
-    like: State
+    like: FileState
 
 
 Action = SetAside | Discard | Write | Edit | Recreate
 
 
+class KeepAs(NamedTuple):
+    """A ref for a folder that is set aside, until the run has a whole checkpoint of `step`."""
+
+    ref: str
+    step: int
+
+
 @dataclass
 class Finding:
-    """Something wrong at `path`. Without actions it is a report."""
+    """Something wrong at `path`. With actions it is a repair, and without, a report.
+
+    The summary of a repair is an imperative ("cut a torn tail"), and that of a report a statement
+    about the path ("is damaged: …").
+    """
 
     rule: str
     path: str
     summary: str
     actions: list[Action] = field(default_factory=list)
+    # A mend is harmless if the writer wakes, so it waits only for `stall_after`. A clear is not,
+    # and waits for `abandon_after`.
     wait: Literal["mend", "clear"] = "clear"
+    # For the journal, and for the meta of a file that the repair writes.
     details: dict[str, Any] = field(default_factory=dict)
+    # What the user could type about a report.
     command: str = ""
+    # While it stands, `run` starts no job.
     blocks_resume: bool = False
-    # A healthy job passes through this state, so it says nothing until the job is quiet.
+    # A healthy job passes through this state, so the report is held back until the job is quiet.
     transient: bool = False
-    beside_writer: bool = False
-    # It could not be looked at, which is tried again.
+    # It is only worth knowing, and needs no attention.
+    is_note: bool = False
+    # The path could not be looked at, which is tried again.
     failed: bool = False
+    # The repair may be made while its writer lives.
+    beside_writer: bool = False
+    # The repair may be made though a writer on another host can't be ruled out.
+    beside_other_hosts: bool = False
+    # If its writer lives, nothing is wrong, and this is said instead.
+    note_if_alive: str = ""
+    # Folders that keep their mtimes through the repair, because their producer goes by those.
+    keeps_mtime_of: list[str] = field(default_factory=list)
+    keep_as: KeepAs | None = None
 
 
 @dataclass
 class Artifact:
-    """A finished file or folder. `step` makes it one of a series of checkpoints."""
+    """A finished file or folder, and the ref to store it under."""
 
     ref: str
     path: str
-    plan: Member | Plan
-    step: int | None = None
+    plan: Member | Plan  # the very version that was checked; see `View.plan`
+    step: int | None = None  # makes it one of a series of checkpoints, which share the ref
     meta: dict[str, Any] = field(default_factory=dict)
+    # It keeps changing, so the agent stores it only every `snapshot_every`, and open or not.
     grows: bool = False
+    # A setting or a log: stored last, and without a line of its own.
     is_context: bool = False
+    # How long after its last write the agent waits for files that may still come.
     settle_seconds: float = 0
+    # Its meta is news, even if the ref has these bytes already.
+    meta_is_news: bool = False
 
 
 @dataclass
 class Unit:
     """What one writer owns. Findings are in order: a repair that waits holds up the later ones."""
 
-    roots: list[str]
+    roots: list[str]  # a change to anything in these is a sign of the writer's life
     findings: list[Finding] = field(default_factory=list)
     artifacts: list[Artifact] = field(default_factory=list)
     # The directory around the roots, where that is the writer's own and its times count too.
@@ -108,40 +138,7 @@ def isolated(path: str, look: Callable[[], Unit]) -> Unit:
     """The unit that `look` returns, or else the report of its failure."""
     try:
         return look()
-    except FileNotFoundError:  # the job has deleted something: the whole site is listed again
+    except FileNotFoundError:  # the job has deleted something: the directory is listed again
         raise
     except Exception as error:
         return Unit([path], [unchecked(path, error)])
-
-
-class Outcome(NamedTuple):
-    state: Result
-    path: str
-    text: str
-    rule: str = ""
-    id: str = ""
-    command: str = ""
-    blocks_resume: bool = False
-    due: float | None = None  # when to look again though nothing changes, by time.monotonic
-    failed: bool = False
-    ref: str = ""
-
-    @property
-    def is_left(self) -> bool:
-        return self.state in ("running", "waiting", "attention")
-
-    def line(self) -> str:
-        mark = f" [{self.id[:12]}]" if self.id else ""
-        advice = f"; try `{self.command}`" if self.command else ""
-        what = self.text if self.state == "stored" else f"{self.path}: {self.text}"
-        return printable(f"{self.state}: {what}{mark}{advice}")
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            key: getattr(self, key) for key in ("state", "path", "text", "rule", "id", "command")
-        }
-
-
-def look_again(path: str, seconds: float) -> Outcome:
-    """An outcome that says nothing, and only asks for another look."""
-    return Outcome("note", path, "", due=time.monotonic() + seconds)

@@ -11,70 +11,83 @@ from runstow.store.system import disk, progress
 from runstow.store.system.versions import FileVersion
 
 MAX_DEPTH = 100
-
-
 # A file has such a name for a moment, between leaving its place and entering the store.
 HELD_PREFIX = ".runstow-held-"
 
 
 def is_own(name: str) -> bool:
+    """Whether a name in a run directory is one of runstow's locks or temps."""
     is_lock = name in (holds.HOLD_FILE, holds.GATE_FILE)
     return is_lock or name.startswith((disk.TEMP_PREFIX, HELD_PREFIX))
 
 
 class Folder:
-    """Symlinks and special files are in `others`, and are never followed or opened."""
+    """A directory as it was listed. Its subfolders are listed when they are first asked for.
+
+    `files` has the regular files and `dirs` the subfolders, by name. Symlinks and special files
+    are in `others`, and are never followed or opened.
+    """
 
     def __init__(self, path: str, skip: Callable[[str], bool], depth: int = 0) -> None:
         if depth > MAX_DEPTH:
             raise InputError(f"it is nested past the limit of {MAX_DEPTH} levels")
-        self.path, self.name, self._skip, self._depth = path, os.path.basename(path), skip, depth
+        self.path = path
+        self.name = os.path.basename(path)
         self.files: dict[str, os.stat_result] = {}
         self.others: dict[str, os.stat_result] = {}
         self.dirs: set[str] = set()
         self.own_temps: list[str] = []
-        self._subs: dict[str, Folder] = {}
+        self._skip = skip
+        self._depth = depth
+        self._subfolders: dict[str, Folder] = {}
         progress.advance()
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
             for entry in entries:
-                if is_own(entry.name):
-                    self.own_temps += (
-                        [entry.path] if entry.name.startswith(disk.TEMP_PREFIX) else []
-                    )
-                elif skip(entry.path):
-                    continue
-                elif entry.is_dir(follow_symlinks=False):
-                    self.dirs.add(entry.name)
-                else:
-                    try:
-                        status = entry.stat(follow_symlinks=False)
-                    except FileNotFoundError:
-                        continue
-                    (self.files if stat.S_ISREG(status.st_mode) else self.others)[entry.name] = (
-                        status
-                    )
+                self._add(entry)
+
+    def _add(self, entry: os.DirEntry[str]) -> None:
+        if is_own(entry.name):
+            if entry.name.startswith(disk.TEMP_PREFIX):
+                self.own_temps.append(entry.path)
+            return
+        if self._skip(entry.path):
+            return
+        if entry.is_dir(follow_symlinks=False):
+            self.dirs.add(entry.name)
+            return
+        try:
+            status = entry.stat(follow_symlinks=False)
+        except FileNotFoundError:
+            return
+        if stat.S_ISREG(status.st_mode):
+            self.files[entry.name] = status
+        else:
+            self.others[entry.name] = status
 
     def at(self, name: str) -> str:
         return os.path.join(self.path, name)
 
     def sub(self, name: str) -> "Folder":
-        if name not in self._subs:
-            self._subs[name] = Folder(self.at(name), self._skip, self._depth + 1)
-        return self._subs[name]
+        if name not in self._subfolders:
+            self._subfolders[name] = Folder(self.at(name), self._skip, self._depth + 1)
+        return self._subfolders[name]
 
     def peek(self, name: str) -> dict[str, os.stat_result]:
-        """The files of a folder that may be absent, or closed to us."""
+        """The files of a subfolder that may be absent, or closed to us."""
+        if name not in self.dirs:
+            return {}
         try:
-            return self.sub(name).files if name in self.dirs else {}
+            return self.sub(name).files
         except (PermissionError, InputError):
             return {}
 
     def release(self, name: str) -> "Folder":
-        """Like `sub`, but not kept: a scan holds one branch at a time."""
+        """Like `sub`, but not kept, so that a scan holds one branch at a time."""
         self.sub(name)
-        return self._subs.pop(name)
+        return self._subfolders.pop(name)
 
     def again(self) -> "Folder":
+        """A new listing of the same directory."""
         return Folder(self.path, self._skip, self._depth)
 
     def has_changed(self) -> bool:
@@ -86,12 +99,13 @@ class Folder:
         return {name: FileVersion.of(status) for name, status in (self.files | self.others).items()}
 
     def descend(self) -> Iterator["Folder"]:
+        """This folder and every one below it."""
         yield self
         for name in sorted(self.dirs):
             yield from self.sub(name).descend()
 
     def walk(self) -> Iterator[tuple[str, os.stat_result]]:
-        """Every regular file here and below."""
+        """Every regular file here and below, by its path."""
         for folder in self.descend():
             for name, status in folder.files.items():
                 yield f"{folder.path}/{name}", status

@@ -3,24 +3,24 @@
 import functools
 from typing import Any
 
-from runstow.store.core.ingest import Member
 from runstow.store.errors import FormatError, UnsupportedError
+from runstow.store.repository import Member
 from runstow.store.tensors.formats import detect
 from runstow.watcher.layouts import loose
 from runstow.watcher.layouts.findings import Artifact, Unit, isolated
-from runstow.watcher.layouts.view import Site
+from runstow.watcher.layouts.view import View
 
 
-def claim(site: Site, free: set[str]) -> set[str]:
-    return {name for name in free - site.folder.dirs if name.endswith(".ckpt")}
+def claim(view: View, free: set[str]) -> set[str]:
+    return {name for name in free - view.folder.dirs if name.endswith(".ckpt")}
 
 
-def look(site: Site, names: set[str]) -> list[Unit]:
-    paths = map(site.folder.at, sorted(names))
-    return [isolated(path, functools.partial(_unit, site, path)) for path in paths]
+def look(view: View, names: set[str]) -> list[Unit]:
+    paths = map(view.folder.at, sorted(names))
+    return [isolated(path, functools.partial(_unit, view, path)) for path in paths]
 
 
-def _unit(site: Site, path: str) -> Unit:
+def _unit(view: View, path: str) -> Unit:
     def read() -> dict[str, Any]:
         try:
             fields = detect.check(path).fields
@@ -32,9 +32,9 @@ def _unit(site: Site, path: str) -> Unit:
             key: fields[key] for key in ("global_step", "epoch") if type(fields.get(key)) is int
         }
 
-    facts, ref = dict(site.once("lightning", [path], read)), loose.series_ref(site)
+    facts, ref = dict(view.once("lightning", [path], read)), loose.series_ref(view)
     if "damage" in facts:
-        return Unit([path], [loose.damaged(site, path, facts["damage"], ref)])
+        return Unit([path], [loose.damaged(view, path, facts["damage"], ref)])
     step = facts.pop("global_step", None)
-    ref = site.watch.ref(path) if step is None else ref
-    return Unit([path], [], [Artifact(ref, path, Member(site.files[path]), step, facts)])
+    ref = view.watch.ref(path) if step is None else ref
+    return Unit([path], [], [Artifact(ref, path, Member(view.files[path]), step, facts)])

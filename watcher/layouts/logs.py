@@ -13,7 +13,7 @@ from runstow.store.system.paths import is_within
 from runstow.store.system.text import count, shell_word
 from runstow.watcher.layouts import loose
 from runstow.watcher.layouts.findings import Edit, Finding, Unit, Write, isolated
-from runstow.watcher.layouts.view import Site
+from runstow.watcher.layouts.view import View
 from runstow.watcher.settings import matches
 
 MANIFEST = "manifest.jsonl"
@@ -23,88 +23,89 @@ _MAX_REPORTS = 5
 _SEPARATORS = re.compile(rb"\xe2\x80[\xa8\xa9]|\xc2\x85")
 
 
-def is_log(site: Site, path: str) -> bool:
+def is_log(view: View, path: str) -> bool:
     folder, name = os.path.split(path)
-    is_beside = name.endswith("_manifest.jsonl") and f"{folder}/{MANIFEST}" in site.files
+    is_beside = name.endswith("_manifest.jsonl") and f"{folder}/{MANIFEST}" in view.files
     is_shard = name.endswith(".jsonl") and os.path.basename(folder) == "manifests"
     is_named = name in (MANIFEST, *RUN_LOGS) or is_beside or is_shard
     return is_named or (
-        bool(site.watch.logs) and matches(site.watch.relative(path), site.watch.logs)
+        bool(view.watch.logs) and matches(view.watch.relative(path), view.watch.logs)
     )
 
 
-def claim(site: Site, free: set[str]) -> set[str]:
-    names = free - site.folder.dirs
-    candidates = names if site.watch.logs else (n for n in names if n.endswith(".jsonl"))
-    return {name for name in candidates if is_log(site, site.folder.at(name))}
+def claim(view: View, free: set[str]) -> set[str]:
+    names = free - view.folder.dirs
+    candidates = names if view.watch.logs else (n for n in names if n.endswith(".jsonl"))
+    return {name for name in candidates if is_log(view, view.folder.at(name))}
 
 
-def look(site: Site, names: set[str]) -> list[Unit]:
-    paths = map(site.folder.at, sorted(names))
-    return [isolated(path, functools.partial(unit, site, path)) for path in paths]
+def look(view: View, names: set[str]) -> list[Unit]:
+    paths = map(view.folder.at, sorted(names))
+    return [isolated(path, functools.partial(unit, view, path)) for path in paths]
 
 
-def unit(site: Site, path: str, is_in_dataset: bool = False) -> Unit:
+def unit(view: View, path: str, is_in_dataset: bool = False) -> Unit:
     # A trainer opens its log anew for each append; only the rest of its directory shows it alive.
     is_run_log = os.path.basename(path) != MANIFEST and not path.endswith("_manifest.jsonl")
     is_run_log &= os.path.basename(os.path.dirname(path)) != "manifests"
-    version = site.version_of([path])
-    if site.recall(f"log:{path}", version):
-        log = Log(path, whole_bytes=site.files[path].st_size)
+    version = view.version_of([path])
+    if view.memo.recall(f"log:{path}", version):
+        log = Log(path, whole_bytes=view.files[path].st_size)
     else:
-        log = read(site, path)
+        log = read(view, path)
         if not (log.findings() or log.tail):
-            site.remember(f"log:{path}", version, True)
-    was_seen_growing = _was_seen_growing(site, log)
+            view.memo.remember(f"log:{path}", version, True)
+    was_seen_growing = _was_seen_growing(view, log)
     findings = log.findings()
-    roots = [path, site.path] if is_run_log else [path]
-    run = _training_run(site) if findings else None
+    roots = [path, view.path] if is_run_log else [path]
+    run = _training_run(view) if findings else None
     if run:
         roots.append(run)
         if all(os.path.exists(f"{run}/{name}") for name in ("run_complete.json", "events.jsonl")):
             findings = [_only_reported(finding, "the run is finished") for finding in findings]
-    is_declared = matches(site.watch.relative(path), site.watch.logs)
+    is_declared = matches(view.watch.relative(path), view.watch.logs)
     is_known = run or is_in_dataset or is_declared or was_seen_growing
-    if findings and not is_known and (site.mode.unattended or _is_in_the_jobs_source(site)):
-        findings = _for_an_unknown_writer(site, log, findings)
-    length = log.whole_bytes if findings else site.files[path].st_size
-    artifacts = [loose.context(site, path, length)] if length else []
+    if findings and not is_known and (view.is_unattended or _is_in_the_jobs_source(view)):
+        findings = _for_an_unknown_writer(view, log, findings)
+    length = log.whole_bytes if findings else view.files[path].st_size
+    artifacts = [loose.context(view, path, length)] if length else []
     return Unit(roots, findings, artifacts)
 
 
-def _was_seen_growing(site: Site, log: "Log") -> bool:
+def _was_seen_growing(view: View, log: "Log") -> bool:
     """Whether a look ever found it longer than the look before, as a job's appends leave it."""
-    status = site.files[log.path]
+    status = view.files[log.path]
     key = f"growth:{log.path}"
     inode = f"{status.st_ino}-{disk.birth_ns(log.path)}"  # git's new file may get the old number
     has_grown = False
-    for earlier in site.recall(key, inode):
+    earlier = view.memo.recall(key, inode)
+    if earlier:
         # A download is seen empty or within a line, and a copy has its mtime set back at its end.
         is_appended = earlier["is_ended"] and 0 < earlier["size"] < status.st_size
         is_set_back = status.st_mtime_ns < earlier["mtime_ns"]
         has_grown = (earlier["has_grown"] or is_appended) and not is_set_back
     seen = {"size": status.st_size, "mtime_ns": status.st_mtime_ns, "is_ended": not log.tail}
-    site.remember(key, inode, seen | {"has_grown": has_grown})
+    view.memo.remember(key, inode, seen | {"has_grown": has_grown})
     return has_grown
 
 
-def _is_in_the_jobs_source(site: Site) -> bool:
-    """Whether `run` was given a directory with a checkout, and the site is a folder of that."""
-    top = site.mode.job_folder
-    if not top or site.path == top:
+def _is_in_the_jobs_source(view: View) -> bool:
+    """Whether `run` was given a directory with a checkout, and this is a folder of that."""
+    top = view.job_folder
+    if not top or view.path == top:
         return False
-    return any(_is_checkout(folder) for folder in _upwards(site.path) if is_within(folder, top))
+    return any(_is_checkout(folder) for folder in _upwards(view.path) if is_within(folder, top))
 
 
-def _for_an_unknown_writer(site: Site, log: "Log", findings: list[Finding]) -> list[Finding]:
+def _for_an_unknown_writer(view: View, log: "Log", findings: list[Finding]) -> list[Finding]:
     """What is done, unasked, about a file that has a log's name, but may be input or a fixture."""
     if log.is_unended:
         findings = [finding for finding in findings if finding.rule != "log-tail"]
-    if not any(map(_is_checkout, _upwards(site.path))):
+    if not any(map(_is_checkout, _upwards(view.path))):
         return findings
     reports = [_only_reported(finding, "it may be a checkout's own file") for finding in findings]
     for report in reports:
-        report.command = f"runstow recover {shell_word(site.path)}"
+        report.command = f"runstow recover {shell_word(view.path)}"
         report.transient = True
     return reports
 
@@ -132,12 +133,12 @@ def _is_checkout(folder: str) -> bool:
     return os.path.lexists(f"{folder}/.git")
 
 
-def _training_run(site: Site) -> str | None:
-    """The directory, at or above the site and within its watch, that has checkpoints."""
-    for folder in _upwards(site.path):
-        if not is_within(folder, site.watch.path):
+def _training_run(view: View) -> str | None:
+    """The directory, at or above this one and within its watch, that has checkpoints."""
+    for folder in _upwards(view.path):
+        if not is_within(folder, view.watch.path):
             return None
-        if folder != site.path and _is_checkout(folder):
+        if folder != view.path and _is_checkout(folder):
             return None  # its subfolders hold source, whatever was trained at its top
         inside = [*disk.list_names(folder), *disk.list_names(f"{folder}/checkpoints")]
         if any(map(_CHECKPOINT.fullmatch, inside)):
@@ -219,12 +220,12 @@ def writing(path: str, lines: Callable[[], Iterator[bytes]], size_bytes: int) ->
     return Write(path, produce, size_bytes)
 
 
-def read(site: Site, path: str, visit: Callable[[Any, int], bool] = lambda *_: False) -> Log:
-    """Read as much as was there when the site was listed, and pass each record to `visit`.
+def read(view: View, path: str, visit: Callable[[Any, int], bool] = lambda *_: False) -> Log:
+    """Read as much as was there when the view was listed, and pass each record to `visit`.
 
     `visit` returns True if the log's writer splits lines as `str.splitlines` does.
     """
-    status = site.files[path]
+    status = view.files[path]
     log = Log(path, is_read_only=not status.st_mode & 0o222, has_other_links=status.st_nlink > 1)
     size = status.st_size
     for line in jsonl.read(path):

@@ -12,7 +12,7 @@ from runstow.store.system.text import count, shell_word
 from runstow.store.tensors.formats import npy
 from runstow.watcher.layouts.findings import Artifact, Finding, SetAside, Unit
 from runstow.watcher.layouts.folders import Folder
-from runstow.watcher.layouts.view import Site, has_holes
+from runstow.watcher.layouts.view import View
 
 TOKENS, METADATA = "tokens.npy", "metadata.json"
 _INDEXES = ("inst_start.npy", "inst_len.npy", "resp_start.npy", "resp_len.npy")
@@ -22,8 +22,8 @@ _SLACK_NS = 2 * 10**9
 _ROWS_AT_ONCE = 1 << 18
 
 
-def claim(site: Site, free: set[str]) -> set[str]:
-    folder = site.folder
+def claim(view: View, free: set[str]) -> set[str]:
+    folder = view.folder
     epochs = (
         {name for name in free & folder.dirs if _EPOCH.fullmatch(name)} if TOKENS in free else set()
     )
@@ -34,13 +34,13 @@ def claim(site: Site, free: set[str]) -> set[str]:
     return epochs | (free & {TOKENS, METADATA} & folder.files.keys()) if is_ours else set()
 
 
-def look(site: Site, names: set[str]) -> list[Unit]:
-    folder = site.folder
-    unit = Unit([folder.at(name) for name in sorted(names)], own_folder=site.path)
+def look(view: View, names: set[str]) -> list[Unit]:
+    folder = view.folder
+    unit = Unit([folder.at(name) for name in sorted(names)], own_folder=view.path)
     epochs = [folder.sub(name) for name in sorted(names & folder.dirs, key=lambda n: int(n[6:]))]
-    copy = next(site.stored(site.watch.ref(site.path)), None)
-    rerun = Finding("tokens-incomplete", site.path, "", transient=True)
-    rerun.command = f"runstow get {copy[:16]} {shell_word(site.path + '.stored')}" if copy else ""
+    copy = next(view.stored(view.watch.ref(view.path)), None)
+    rerun = Finding("tokens-incomplete", view.path, "", transient=True)
+    rerun.command = f"runstow get {copy[:16]} {shell_word(view.path + '.stored')}" if copy else ""
     advice = "run the sampler again" + (", or use the stored snapshot" if copy else "")
     if METADATA not in names or TOKENS not in names:
         rerun.summary = (
@@ -52,7 +52,7 @@ def look(site: Site, names: set[str]) -> list[Unit]:
         return [Unit(unit.roots, [rerun])]
     stale = _stale(folder, epochs)
     current = epochs[: len(epochs) - len(stale)]
-    if problem := _problem(site, current):
+    if problem := _problem(view, current):
         path, summary = folder.at(METADATA), f"set it aside so that readers fail loudly: {problem}"
         rerun.summary = f"is damaged ({problem}): {advice}"
         unit.findings = [
@@ -82,9 +82,9 @@ def look(site: Site, names: set[str]) -> list[Unit]:
             Finding("tokens-order", folder.at(METADATA), summary, command=command, transient=True)
         )
     if not unit.findings:
-        plan = site.plan(folder, names)
+        plan = view.plan(folder, names)
         unit.artifacts = [
-            Artifact(site.watch.ref(site.path), site.path, plan, meta={"epochs": len(epochs)})
+            Artifact(view.watch.ref(view.path), view.path, plan, meta={"epochs": len(epochs)})
         ]
     return [unit]
 
@@ -107,18 +107,18 @@ def _stale(folder: Folder, epochs: list[Folder]) -> list[Folder]:
     return epochs[keep + 1 :]
 
 
-def _problem(site: Site, epochs: list[Folder]) -> str | None:
-    tokens, files = site.folder.at(TOKENS), site.folder.files
+def _problem(view: View, epochs: list[Folder]) -> str | None:
+    tokens, files = view.folder.at(TOKENS), view.folder.files
     is_newer = files[TOKENS].st_mtime_ns > files[METADATA].st_mtime_ns
-    if is_newer and site.once("holes", [tokens], lambda: has_holes(tokens)):
+    if is_newer and view.has_holes(tokens):
         return f"{TOKENS} was never filled"
-    if damage := site.damage(tokens):
+    if damage := view.damage(tokens):
         return f"{TOKENS}: {damage}"
     for epoch in epochs:
         if absent := [name for name in _INDEXES if name not in epoch.files]:
             return f"{epoch.name} lacks {absent[0]}"
         paths = [*(epoch.at(name) for name in _INDEXES), tokens]
-        if problem := site.once("indexes", paths, functools.partial(_index_problem, paths)):
+        if problem := view.once("indexes", paths, functools.partial(_index_problem, paths)):
             return f"{epoch.name}: {problem}"
     return None
 

@@ -3,18 +3,20 @@
 import os
 import re
 import stat
-import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from runstow.store.errors import InputError
 from runstow.store.producers import holds
+from runstow.store.repository import Repository
 from runstow.store.system import disk, locks, mounts, progress
+from runstow.store.system.paths import upwards
 from runstow.watcher.layouts.folders import is_own
 from runstow.watcher.recovery import processes
+from runstow.watcher.recovery.decision import Writer
 from runstow.watcher.recovery.own_changes import OwnChanges
+from runstow.watcher.recovery.processes import identity_of
 
 _PID = re.compile(r"\.tmp[.-]([0-9]{1,9})$")
 _PROBED_WHILE_FRESH = 64
@@ -25,18 +27,19 @@ Listed = dict[str, os.stat_result]
 class Life(NamedTuple):
     """What can be told of a unit's writer."""
 
-    state: Literal["alive", "unknown", "quiet"]
+    state: Writer
     why: str = ""
     changed_ns: int = 0  # when the unit last changed, runstow's own repairs aside
     written_ns: int = 0  # the newest mtime of its files
     fingerprint: int = 0  # differs after any change to it
+    quiet_seconds: float = 0  # filled in from a QuietTimer
 
 
 @dataclass(frozen=True)
 class Judge:
     """Decides from a unit's files whether their writer is alive, and when they last changed."""
 
-    store: str
+    repository: Repository
     own_changes: OwnChanges
     single_host: bool = False
     # Copies and downloads set mtimes back, but can't set the ctime.
@@ -48,9 +51,9 @@ class Judge:
 
     def life_of(self, roots: list[str], own_folder: str = "") -> Life:
         """Look at all in `roots`, and at the times of `own_folder` but not at what is in it."""
-        files, folders = _list(roots, self.store)
-        ours = processes.own_output({_identity(status) for status in files.values()})
-        files = {path: status for path, status in files.items() if _identity(status) not in ours}
+        files, folders = _list(roots, self.repository.path)
+        ours = processes.own_output({identity_of(status) for status in files.values()})
+        files = {path: status for path, status in files.items() if identity_of(status) not in ours}
         dated = files | folders
         if own_folder:
             dated[own_folder] = os.lstat(own_folder)
@@ -63,7 +66,7 @@ class Judge:
         why = self._holder(roots, folders) or _process_in_a_name(files)
         if why:
             return life._replace(state="alive", why=why)
-        if time.time() - life.changed_ns / 1e9 < self.fresh_seconds:
+        if self.repository.clock.now() - life.changed_ns / 1e9 < self.fresh_seconds:
             newest_first = sorted(files.items(), key=lambda file: -file[1].st_mtime_ns)
             files = dict(newest_first[:_PROBED_WHILE_FRESH])
         return self._probe(files, life)
@@ -81,7 +84,7 @@ class Judge:
         return last_ns
 
     def _holder(self, roots: list[str], folders: Listed) -> str:
-        around = {folder for root in roots for folder in _ancestors(root)}
+        around = {folder for root in roots for folder in upwards(os.path.dirname(root))}
         for folder in sorted(around | folders.keys()):
             if folder != self.inside and holds.is_held(folder):
                 return f"a job holds {folder}"
@@ -97,7 +100,7 @@ class Judge:
             if is_open:
                 return life._replace(state="alive", why=f"{path} is open for writing")
             if is_open is None:
-                unsure[_identity(status)] = path
+                unsure[identity_of(status)] = path
         if not unsure:
             return life
         for pid in processes.pids():
@@ -111,19 +114,16 @@ class Judge:
         return life._replace(state="unknown", why=f"{next(iter(unsure.values()))} is {where}")
 
 
-def _identity(status: os.stat_result) -> processes.Identity:
-    return status.st_dev, status.st_ino
-
-
 def _process_in_a_name(files: Listed) -> str:
     for path, status in files.items():
         match = _PID.search(path)
-        if match and _is_older(int(match[1]), status):
+        if match and processes.is_older_than(int(match[1]), status):
             return f"process {match[1]} is writing {path}"
     return ""
 
 
 def is_being_written(path: str) -> bool | None:
+    """Whether anyone has the file open for writing; None if that can't be told."""
     progress.advance()
     try:
         fd, _ = disk.open_regular(path)
@@ -143,12 +143,8 @@ def is_open_on_this_host(path: str) -> bool:
 
 
 def is_held(path: str) -> bool:
-    return any(map(holds.is_held, [path, *_ancestors(path)]))
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    while (parent := os.path.dirname(path)) != path:
-        yield (path := parent)
+    """Whether a job holds this folder, or one above it."""
+    return any(map(holds.is_held, upwards(path)))
 
 
 def _list(roots: list[str], store: str) -> tuple[Listed, Listed]:
@@ -169,14 +165,3 @@ def _list(roots: list[str], store: str) -> tuple[Listed, Listed]:
         elif status and stat.S_ISREG(status.st_mode):
             files[path] = status
     return files, folders
-
-
-def _is_older(pid: int, file: os.stat_result) -> bool:
-    """Whether `pid` lives, and did so when the file was written. A newer one reuses the number."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as source:
-            fields = source.read().rpartition(b")")[2].split()
-    except OSError:
-        return False
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
-    return fields[0] not in b"ZX" and time.time() - age <= file.st_mtime + 0.05

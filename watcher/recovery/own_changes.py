@@ -9,9 +9,9 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
-from runstow.store.repository import Repository
+from runstow.store.repository import Cache, Repository
 from runstow.store.system import disk
 from runstow.store.system.versions import FileVersion
 
@@ -26,11 +26,20 @@ class Times(NamedTuple):
 NEVER = Times(0, 0)
 
 
+class _Note(TypedDict):
+    """What a repair did to one inode's times."""
+
+    path: str
+    left: tuple[int, int, int, int]  # its FileVersion afterwards
+    earlier: tuple[int, int]  # its Times before
+
+
 class OwnChanges:
     """Tells file times as they would be without runstow's repairs."""
 
-    def __init__(self, root: Repository) -> None:
-        self._root = root
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._notes: Cache[_Note] = repository.cache("repaired")
         self._in_progress: dict[str, Times] = {}
 
     def times_of(self, path: str, status: os.stat_result) -> Times:
@@ -65,17 +74,17 @@ class OwnChanges:
         finally:
             for path, earlier in self._in_progress.items():
                 status = disk.lstat(path)
-                if status and self._root.exists():
-                    note = {"path": path, "left": FileVersion.of(status), "earlier": earlier}
-                    self._root.cache(_note_name(status)).write(note)
+                if status and self._repository.exists():
+                    note: _Note = {"path": path, "left": FileVersion.of(status), "earlier": earlier}
+                    self._notes.write(note, _key_of(status))
             self._in_progress = {}
 
     def _noted(self, status: os.stat_result) -> Times | None:
-        note = self._root.cache(_note_name(status)).read()
+        note = self._notes.read(_key_of(status))
         if note and tuple(note["left"]) == FileVersion.of(status):
             return Times(*note["earlier"])
         return None
 
 
-def _note_name(status: os.stat_result) -> str:
-    return f"repaired/{status.st_dev}-{status.st_ino}"
+def _key_of(status: os.stat_result) -> str:
+    return f"{status.st_dev}-{status.st_ino}"

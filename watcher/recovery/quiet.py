@@ -4,15 +4,17 @@ File times follow the wall clock, so they give the answer only when a unit is fi
 then on the agent counts for itself.
 """
 
-import time
 from typing import NamedTuple
 
+from runstow.store.system.clock import Clock
 from runstow.watcher.recovery.liveness import Life
 
 _MAX_UNITS = 10_000
 
 
 class _Sighting(NamedTuple):
+    """A unit as it was last seen."""
+
     fingerprint: int
     quiet_since: float  # on the monotonic clock
 
@@ -20,12 +22,13 @@ class _Sighting(NamedTuple):
 class QuietTimer:
     """Remembers since when each unit has looked the same."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._sightings: dict[str, _Sighting] = {}
 
     def seconds(self, unit: str, life: Life) -> float:
-        now = time.monotonic()
-        by_file_times = max(0.0, time.time() - life.changed_ns / 1e9)
+        now = self._clock.monotonic()
+        by_file_times = max(0.0, self._clock.now() - life.changed_ns / 1e9)
         sighting = _Sighting(life.fingerprint, now - by_file_times)
         earlier = self._sightings.pop(unit, None)
         if earlier and earlier.fingerprint == life.fingerprint:

@@ -1,64 +1,108 @@
-"""What each pass and each agent last saw, left in the store's cache for `status`."""
+"""What the last pass saw in each run directory, left in the store's cache for `status`."""
 
 import os
-import time
-from collections.abc import Iterator
-from typing import Any
+from typing import NotRequired, TypedDict
 
-from runstow.store.repository import Repository
-from runstow.store.system import disk
+from runstow.store.repository import Cache, Repository
 from runstow.store.system.paths import path_key
-from runstow.watcher.layouts.findings import Artifact, Outcome, Unit
-from runstow.watcher.layouts.view import Site
-from runstow.watcher.recovery import storing
+from runstow.watcher.layouts.findings import Artifact
+from runstow.watcher.recovery import candidates
+from runstow.watcher.recovery.directory import RunDirectory
+from runstow.watcher.recovery.outcomes import Outcome, OutcomeJson
 from runstow.watcher.settings import Watch
 
-Report = dict[str, Any]
+_MAX_LEFT = 100
 
 
-def of_site(site: Site, units: list[Unit], outcomes: list[Outcome]) -> None:
-    def finished_ns(artifact: Artifact) -> int:
-        members = storing.members(artifact.path, artifact.plan)
-        return max((member.status.st_mtime_ns for _, member in members), default=0)
+class RunReport(TypedDict):
+    """One run directory, as it was last seen. Times are seconds since 1970."""
 
-    results = [a for unit in units for a in unit.artifacts if not a.is_context]
-    newest = max(results, key=lambda a: (a.step is not None, finished_ns(a)), default=None)
-    written = max((status.st_mtime for status in site.files.values()), default=0)
-    facts: Report = {"written": written} | ({"ref": newest.ref} if newest else {})
-    write(site.root, site.watch, site.path, outcomes, facts)
-    if site.root.exists():
-        for name in site.claimed & site.folder.dirs:  # it may have been a site of its own
-            disk.remove(site.root.at(f"cache/runs/{path_key(site.folder.at(name))}"))
+    path: str
+    name: str
+    checked: float
+    left: list[OutcomeJson]  # what is still wrong
+    layouts: NotRequired[list[str]]  # for each of those, the layout that found it
+    written: NotRequired[float]  # the newest mtime of its files
+    ref: NotRequired[str]  # of its newest result
 
 
-def after_finalize(site: Site, outcomes: list[Outcome]) -> None:
-    """It has looked at the census layers alone, so the rest of a report stands."""
-    name = f"runs/{path_key(site.path)}"
-    if site.root.exists() and (report := site.root.open().cache(name).read()):
-        others = [item for item in report["left"] if not item["rule"].startswith("census")]
-        left = others + [outcome.to_json() for outcome in outcomes if outcome.is_left]
-        site.root.cache(name).write(report | {"left": left})
+class RunReports:
+    """The owner of these reports."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._cache: Cache[RunReport] = repository.cache("runs")
+
+    def read(self, path: str) -> RunReport | None:
+        return self._cache.read(path_key(path))
+
+    def of_existing_runs(self) -> list[RunReport]:
+        reports = [report for _, report in self._cache.items() if os.path.isdir(report["path"])]
+        return sorted(reports, key=lambda report: report["name"])
+
+    def write(
+        self, directory: RunDirectory, artifacts: list[Artifact], outcomes: list[Outcome]
+    ) -> None:
+        """A directory gets a report once it has had a result, a repair or a finding."""
+        if not self._repository.exists():
+            return
+        self._repository.open()
+        view = directory.view
+        for name in directory.claimed & view.folder.dirs:  # it may have had a report of its own
+            self._cache.remove(path_key(view.folder.at(name)))
+        earlier = self.read(view.path)
+        newest = _newest_result(artifacts)
+        is_eventful = any(outcome.is_left or outcome.state == "repaired" for outcome in outcomes)
+        if not (earlier or newest or is_eventful):
+            return
+        report = self._updated(earlier, view.watch, view.path, outcomes)
+        report["written"] = max((status.st_mtime for status in view.files.values()), default=0)
+        if newest:
+            report["ref"] = newest.ref
+        self._cache.write(report, path_key(view.path))
+
+    def write_unreadable(self, watch: Watch, outcome: Outcome) -> None:
+        if self._repository.exists():
+            self._repository.open()
+            report = self._updated(self.read(outcome.path), watch, outcome.path, [outcome])
+            self._cache.write(report, path_key(outcome.path))
+
+    def _updated(
+        self, earlier: RunReport | None, watch: Watch, path: str, outcomes: list[Outcome]
+    ) -> RunReport:
+        left = [outcome for outcome in outcomes if outcome.is_left][:_MAX_LEFT]
+        report: RunReport = {
+            "path": path,
+            "name": watch.ref(path),
+            "checked": self._repository.clock.now(),
+            "left": [outcome.to_json() for outcome in left],
+            "layouts": [outcome.layout for outcome in left],
+        }
+        return earlier | report if earlier else report
+
+    def replace_findings(self, path: str, layouts: set[str], outcomes: list[Outcome]) -> None:
+        """After a pass with only these layouts. The rest of the report stands."""
+        report = self.read(path)
+        if report is None:
+            return
+        # Reports of version 0.1 name no layouts, but a rule's name may start with its layout's.
+        found_by = report.get("layouts") or [item["rule"].split("-")[0] for item in report["left"]]
+        kept = [
+            pair for pair in zip(found_by, report["left"], strict=True) if pair[0] not in layouts
+        ]
+        kept += [(outcome.layout, outcome.to_json()) for outcome in outcomes if outcome.is_left]
+        report["layouts"] = [layout for layout, _ in kept]
+        report["left"] = [item for _, item in kept]
+        self._cache.write(report, path_key(path))
 
 
-def write(
-    root: Repository, watch: Watch, path: str, outcomes: list[Outcome], facts: Report
-) -> None:
-    if not root.exists():
-        return
-    name = f"runs/{path_key(path)}"
-    earlier = root.open().cache(name).read() or {}
-    left = [outcome.to_json() for outcome in outcomes if outcome.is_left]
-    if left or earlier or "ref" in facts or any(o.state == "repaired" for o in outcomes):
-        own = {"path": path, "name": watch.ref(path), "stall_after": watch.stall_after}
-        root.cache(name).write(earlier | facts | own | {"checked": time.time(), "left": left[:100]})
+def _newest_result(artifacts: list[Artifact]) -> Artifact | None:
+    """The last checkpoint if there is one, else the last finished artifact."""
 
+    def rank(artifact: Artifact) -> tuple[bool, int]:
+        files = candidates.files_of(artifact.path, artifact.plan)
+        finished_ns = max((status.st_mtime_ns for _, status in files), default=0)
+        return artifact.step is not None, finished_ns
 
-def each(root: Repository, kind: str) -> Iterator[tuple[str, Report]]:
-    for name in sorted(disk.list_names(root.at(f"cache/{kind}"))):
-        if not name.startswith(".") and (report := root.cache(f"{kind}/{name}").read()):
-            yield name, report
-
-
-def of_runs(root: Repository) -> list[Report]:
-    found = (report for _, report in each(root, "runs") if os.path.isdir(report["path"]))
-    return sorted(found, key=lambda report: report["name"])
+    results = [artifact for artifact in artifacts if not artifact.is_context]
+    return max(results, key=rank, default=None)

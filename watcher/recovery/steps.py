@@ -1,252 +1,221 @@
-"""The steps of a repair: actions made ready without changing the run.
+"""Carrying out a repair's steps. No step acts on a version of a file that it did not check.
 
-A step is a JSON object with the file's state `before` and `after`, where null means absent. It
-can be carried out again after a crash, and `undo` reads it backwards.
+A file can't be checked and removed in one call. So it is first renamed beside its place, where no
+job looks for it, and checked there. If it turns out to have changed, it is put back.
 """
 
+import errno
+import fcntl
 import os
 import stat
-from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
 
-from blake3 import blake3
-
-from runstow.store.core import objects
-from runstow.store.core.batch import Batch
-from runstow.store.errors import ConflictError, InputError
-from runstow.store.repository import Content, Repository
-from runstow.store.system import disk
-from runstow.store.system.source import FileSource, hash_file, open_file
-from runstow.store.system.versions import FileVersion
-from runstow.watcher.layouts.findings import Action, Discard, Edit, Recreate, SetAside, State, Write
-from runstow.watcher.layouts.folders import HELD_PREFIX
-
-Step = dict[str, Any]
-# Each file as it was when its step was decided on; None if it was absent.
-Checked = dict[str, os.stat_result | None]
-REPAIR_TEMP = f"{disk.TEMP_PREFIX}repair-"
-# A larger file is known by size and mtime once written, and moved away rather than copied.
-_LARGE_BYTES = 64 << 20
-_SMALL_BYTES = 64 << 10
+from runstow.store.errors import RunstowError
+from runstow.store.repository import FileState, Repository, Step
+from runstow.store.system import disk, locks
+from runstow.store.system.source import open_file
+from runstow.store.system.versions import FileVersion, is_unchanged
+from runstow.watcher.recovery import file_states, liveness
+from runstow.watcher.recovery.file_states import REPAIR_TEMP, BusyFileError, Checked
 
 
-class BusyFileError(ConflictError):
-    """The file is in use, or is no longer what was looked at."""
+def carry_out(
+    repository: Repository, due: list[Step], checked: Checked, *, despite_readers: bool
+) -> None:
+    """Each step is durable before the next, except that deletions are synced together.
+
+    If a writer turns out to be back, it gets back the files that were already set aside.
+    """
+    for kept_in in {step["kept_in"] for step in due if step["op"] == "discard"}:
+        disk.sync_path(kept_in)
+        disk.sync_path(os.path.dirname(kept_in))
+    for index, step in enumerate(due):
+        try:
+            _carry_out_one(repository, step, checked[step["path"]], despite_readers=despite_readers)
+        except (BusyFileError, FileExistsError):
+            _bring_back(repository, due[:index])
+            raise
+        if step["after"]:
+            disk.sync_path(os.path.dirname(step["path"]))
+    for folder in sorted({os.path.dirname(step["path"]) for step in due}):
+        if os.path.isdir(folder):
+            disk.sync_path(folder)
 
 
-def state_of(path: str, with_hash: bool = False) -> State | None:
-    status = disk.lstat(path)
-    if status is None:
-        return None
-    state: State = {"mode": stat.S_IMODE(status.st_mode), "mtime_ns": status.st_mtime_ns}
-    state |= {"uid": status.st_uid, "gid": status.st_gid}
-    if stat.S_ISDIR(status.st_mode):
-        return state | {"type": "dir"}
-    if stat.S_ISLNK(status.st_mode):
-        return state | {"type": "link", "target": os.readlink(path)}
-    if not stat.S_ISREG(status.st_mode):
-        raise InputError(f"{path} is not a regular file")
-    state |= {"type": "file", "size": status.st_size}
-    return state | {"hash": hash_file(path)} if with_hash else state
-
-
-def is_at(path: str, wanted: State | None) -> bool:
-    found = state_of(path)
-    if found is None or wanted is None:
-        return found is wanted
-    if any(found.get(key) != wanted.get(key) for key in ("type", "size", "target")):
-        return False
-    if "hash" in wanted:
-        return bool(hash_file(path) == wanted["hash"])
-    return bool(found["type"] != "file" or found["mtime_ns"] == wanted["mtime_ns"])
-
-
-def require_no_link(path: str) -> None:
-    if os.path.realpath(folder := os.path.dirname(path)) != folder:
-        raise InputError(f"{folder} leads through a symlink")
-
-
-def may_change_in_place(status: os.stat_result) -> bool:
-    """Another hard link would change with it, and a read-only file is meant to stay as it is."""
-    return status.st_nlink == 1 and bool(status.st_mode & 0o222)
-
-
-def require_version(path: str, checked: os.stat_result | None) -> None:
-    if not is_same_version(disk.lstat(path), checked):
-        raise BusyFileError(f"{path} changed meanwhile")
-
-
-def is_same_version(found: os.stat_result | None, checked: os.stat_result | None) -> bool:
-    if found is None or checked is None:
-        return found is checked
-    if stat.S_ISDIR(checked.st_mode):
-        return os.path.samestat(found, checked)
-    if checked.st_nlink > 1:  # setting another of its names aside moves its ctime
-        return is_same_but_renamed(found, checked)
-    return FileVersion.of(found) == FileVersion.of(checked)
-
-
-def is_same_but_renamed(found: os.stat_result, checked: os.stat_result) -> bool:
-    """Like `is_same_version`, without the ctime, which a rename moves."""
-    return FileVersion.of(found)[:3] == FileVersion.of(checked)[:3]
-
-
-class Preparation:
-    """Writes new bytes to temps and old bytes to `batch`. The run's own files don't change."""
-
-    def __init__(self, batch: Batch, neighbours: list[str], margin_bytes: int) -> None:
-        self._batch, self._neighbours, self._margin = batch, neighbours, margin_bytes
-        self.steps: list[Step] = []
-        self.holds: set[str] = set()
-        self.temps: list[str] = []
-        self.details: dict[str, Any] = {}
-        self.checked: Checked = {}
-
-    def add(self, action: Action) -> None:
-        path = action.path
-        require_no_link(path)
-        status = disk.lstat(path)
-        self.checked[path] = status
-        if isinstance(action, Edit) and status and not may_change_in_place(status):
-            action = _as_replacement(action)
-        match action:
-            case SetAside():
-                self._set_aside(path)
-            case Discard():
-                self._step("discard", path, state_of(path), None, kept_in=action.kept_in)
-            case Write():
-                self._write(action)
-            case Edit():
-                self._edit(action)
-            case Recreate():
-                self._step("recreate", path, None, action.like)
-
-    def _step(
-        self, op: str, path: str, before: State | None, after: State | None, **more: Any
-    ) -> None:
-        step = {"op": op, "path": path, "before": before, "after": after, **more}
-        if before and before["type"] != "dir" and op != "edit":
-            step["held"] = f"{os.path.dirname(path)}/{HELD_PREFIX}{disk.random_id()}"
-        self.steps.append(step)
-
-    def _set_aside(self, path: str) -> None:
-        before = state_of(path)
-        if before and before["type"] == "dir":
-            for child in sorted(f"{path}/{name}" for name in os.listdir(path)):
-                if child not in self.checked:
-                    self.add(SetAside(child))
-        moved = before is not None and before["type"] == "file" and self._save(path, before, True)
-        self._step("remove", path, before, None, moved=moved)
-
-    def _save(self, path: str, before: State, may_move: bool) -> bool:
-        """Whether the file will be moved into the store. If not, it is copied now."""
-        moved = may_move and Content(self._batch.root).can_adopt(path)
-        with open_file(path) as source:
-            before["hash"] = hash_file(path) if moved else self._copy(source)
-        self.holds.add(before["hash"])
-        return moved
-
-    def _copy(self, source: FileSource) -> str:
-        return self._batch.add_source(source, source.size).hash
-
-    def _write(self, action: Write) -> None:
-        path, before = action.path, state_of(action.path)
-        if before and before["type"] != "file":
-            raise InputError(f"{path} is not a regular file")
-        moved = before is not None and self._save(path, before, before["size"] > _LARGE_BYTES)
-        # An undo may bring back the file's folder only after this.
-        folder = next(f for f in _upwards(os.path.dirname(path)) if os.path.isdir(f))
-        if action.size_bytes > _SMALL_BYTES:
-            disk.require_space(folder, action.size_bytes, self._margin)
-        self.temps.append(temp := f"{folder}/{REPAIR_TEMP}{disk.random_id()}")
-        with disk.new_file(temp, 0o600) as sink:
-            self.details |= action.produce(sink) or {}
-            set_attributes(sink.fd, self._attributes(before, folder) | (action.like or {}))
-        after = state_of(temp, with_hash=sink.size <= _LARGE_BYTES)
-        self._step("write", path, before, after, temp=temp, moved=moved)
-
-    def _attributes(self, before: State | None, folder: str) -> State:
-        """Keep the crash's mtime, so that liveness doesn't mistake this repair for the job."""
-        if before:
-            return before | {"mtime_ns": before["mtime_ns"] + 10**9}
-        states = filter(None, map(state_of, self._neighbours))
-        models = [state for state in states if state["type"] == "file"]
-        if not models:
-            models = [state_of(folder) or {}]
-        # A job's temps are private whatever its umask, so the most open mode is the one it means.
-        mode = 0
-        for model in models:
-            mode |= model["mode"] & 0o666
-        newest = max(models, key=lambda model: model["mtime_ns"])
-        return newest | {"mode": mode}
-
-    def _edit(self, action: Edit) -> None:
-        before = state_of(action.path, with_hash=True) or {}
-        with open_file(action.path) as source:
-            hasher = blake3()
-            for block in source.blocks(0, action.offset):
-                hasher.update(block)
-            kept = hasher.hexdigest()
-            cut = self._batch.add_stream(source.blocks(action.offset))
-        added = self._batch.add_stream(action.blocks())
-        for block in action.blocks():
-            hasher.update(block)
-        after = before | {"size": action.offset + added.size, "hash": hasher.hexdigest()}
-        self.holds |= {cut.hash, added.hash}
-        tails = {"offset": action.offset, "kept": kept, "cut": cut.hash, "added": added.hash}
-        self._step("edit", action.path, before, after, **tails)
-
-    def require_unchanged(self) -> None:
-        for path, status in self.checked.items():
-            require_version(path, status)
-
-    def drop_temps(self) -> None:
-        for temp in self.temps:
-            with suppress(OSError):
-                os.unlink(temp)
-
-
-def _as_replacement(edit: Edit) -> Write:
-    def produce(sink: disk.Sink) -> None:
-        with open_file(edit.path) as source:
-            sink.write_each(source.blocks(0, edit.offset))
-        sink.write_each(edit.blocks())
-
-    return Write(edit.path, produce, edit.offset)
-
-
-def _upwards(folder: str) -> Iterator[str]:
-    while True:
-        yield folder
-        folder = os.path.dirname(folder)
-
-
-def set_attributes(target: int | str, like: State) -> None:
-    with suppress(PermissionError):  # only root gives files away
-        os.chown(target, like["uid"], like["gid"])
-    os.chmod(target, like["mode"])
-    os.utime(target, ns=(like["mtime_ns"], like["mtime_ns"]))
-
-
-def progress(root: Repository, step: Step) -> str | None:
-    """Whether a step is "done", or still "due"; None if someone else has changed its file."""
+def _carry_out_one(
+    repository: Repository, step: Step, checked: os.stat_result | None, *, despite_readers: bool
+) -> None:
     path = step["path"]
-    if is_at(path, step["after"]):
-        return "done"
-    if step["op"] == "edit":
-        return "due" if is_at(path, step["before"]) or _is_half_edited(root, step) else None
-    is_moved_away = step["op"] == "write" and step["moved"] and not os.path.lexists(path)
-    return "due" if is_moved_away or is_at(path, step["before"]) else None
+    file_states.require_no_link(path)
+    file_states.require_version(path, checked)
+    if step["op"] == "recreate" and step["after"]:
+        _recreate(path, step["after"])
+    elif checked is None:
+        if step["op"] == "write":
+            disk.rename_new(step["temp"], path)
+    elif step["op"] == "edit":
+        _edit_in_place(repository, step, checked, despite_readers=despite_readers)
+    elif step["op"] == "write" and step["moved"]:
+        _take_away(repository, step, checked)
+        disk.rename_new(step["temp"], path)
+    elif step["op"] == "write":
+        _replace(step, checked)
+    elif stat.S_ISDIR(checked.st_mode):
+        _remove_folder(path)
+    else:
+        _take_away(repository, step, checked)
 
 
-def _is_half_edited(root: Repository, step: Step) -> bool:
-    offset, found = step["offset"], state_of(step["path"])
-    if not found or not offset <= found.get("size", -1) <= step["after"]["size"]:
+def _recreate(path: str, state: FileState) -> None:
+    if state["type"] == "link":
+        os.symlink(state["target"], path)
+    else:
+        os.mkdir(path)
+
+
+def _remove_folder(path: str) -> None:
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno == errno.ENOTEMPTY:
+            raise BusyFileError(f"a file has appeared in {path}") from None
+        raise
+
+
+def _require_no_writer(path: str, checked: os.stat_result) -> None:
+    if stat.S_ISREG(checked.st_mode) and liveness.is_open_on_this_host(path):
+        raise BusyFileError(f"{path} is open for writing")
+
+
+def _is_untouched(renamed: str, checked: os.stat_result) -> bool:
+    # In this order, a writer is seen either while it has the file open or by what it wrote.
+    if stat.S_ISREG(checked.st_mode) and liveness.is_open_on_this_host(renamed):
         return False
-    with open_file(step["path"]) as source, objects.open_blob(root, step["added"]) as added:
-        hasher = blake3()
-        for block in source.blocks(0, offset):
-            hasher.update(block)
-        pairs = zip(source.blocks(offset), added.blocks(0, source.size - offset), strict=True)
-        return hasher.hexdigest() == step["kept"] and all(one == other for one, other in pairs)
+    return FileVersion.of(os.lstat(renamed)).equals_but_for_ctime(FileVersion.of(checked))
+
+
+def _take_away(repository: Repository, step: Step, checked: os.stat_result) -> None:
+    """Move a file into the store, or delete it if its bytes are kept already."""
+    path = step["path"]
+    held = step.get("held") or disk.temp_beside(path)  # older journals name no such place
+    _require_no_writer(path, checked)
+    repository.even_if_full(lambda: disk.rename(path, held))
+    try:
+        if not _is_untouched(held, checked):
+            raise BusyFileError(f"{path} changed meanwhile")
+        if step.get("moved") and step["before"]:
+            _move_into_store(repository, held, step["before"]["hash"])
+        else:
+            os.unlink(held)
+    except BaseException:
+        with suppress(OSError):  # else the journal still says where it is
+            disk.rename_new(held, path)
+        raise
+
+
+def _move_into_store(repository: Repository, path: str, digest: str) -> None:
+    try:
+        repository.content.adopt(path, digest)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # as between two project quotas of one XFS
+            raise
+        _copy_into_store(repository, path)
+        os.unlink(path)
+
+
+def _copy_into_store(repository: Repository, path: str) -> None:
+    with repository.content.batch() as batch, open_file(path) as source:
+        batch.add_source(source, source.size)
+        batch.commit()
+
+
+def release_held(repository: Repository, step: Step) -> None:
+    """Put back a file that a killed repair had taken from its place, but not yet into the store."""
+    held = step.get("held")
+    if not held or not os.path.lexists(held):
+        return
+    try:
+        disk.rename_new(held, step["path"])
+    except FileExistsError:  # the job has written a new one since
+        if not os.path.islink(held):
+            _copy_into_store(repository, held)
+        os.unlink(held)
+
+
+def _replace(step: Step, checked: os.stat_result) -> None:
+    path, temp = step["path"], step["temp"]
+    _require_no_writer(path, checked)
+    if not disk.exchange(temp, path):
+        disk.rename(temp, path)
+        return
+    is_untouched = False
+    try:
+        is_untouched = _is_untouched(temp, checked)
+    finally:
+        if not is_untouched:
+            disk.exchange(temp, path)
+    if not is_untouched:
+        raise BusyFileError(f"{path} changed meanwhile")
+    os.unlink(temp)
+
+
+def _edit_in_place(
+    repository: Repository, step: Step, checked: os.stat_result, *, despite_readers: bool
+) -> None:
+    path = step["path"]
+    added = repository.content.read(step["added"])
+    _require_no_writer(path, checked)
+    fd, status = disk.open_regular(path, os.O_RDWR)
+    try:
+        # While the lease is held, a writer that wakes waits in open() and appends afterwards.
+        is_leased = locks.take_lease(fd, fcntl.F_WRLCK)
+        if is_leased is False and not despite_readers:
+            raise BusyFileError(f"another process has {path} open")
+        found = os.fstat(fd)
+        if not (is_unchanged(found, checked) and file_states.may_change_in_place(found)):
+            raise BusyFileError(f"{path} changed meanwhile")
+        offset = step["offset"]
+        os.ftruncate(fd, offset)
+        for block in added:
+            disk.write_all(fd, block, offset)
+            offset += len(block)
+        mtime_ns = step["after"]["mtime_ns"] if step["after"] else status.st_mtime_ns
+        with suppress(PermissionError):
+            os.utime(fd, ns=(status.st_atime_ns, mtime_ns))
+        if is_leased:
+            fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        disk.sync(fd)
+    finally:
+        os.close(fd)
+
+
+def _bring_back(repository: Repository, done: list[Step]) -> None:
+    """Return what was set aside to its place, where that is still free. `undo` can do the rest."""
+    for step in reversed(done):
+        if step["op"] != "remove" or not step["before"] or os.path.lexists(step["path"]):
+            continue
+        with suppress(OSError, RunstowError):
+            if step["before"]["type"] == "file":
+                _copy_back(repository, step["path"], step["before"])
+            else:
+                _recreate(step["path"], step["before"])
+
+
+def _copy_back(repository: Repository, path: str, state: FileState) -> None:
+    folder = os.path.dirname(path)
+    temp = f"{folder}/{REPAIR_TEMP}{disk.random_id()}"
+    try:
+        with disk.new_file(temp, 0o600) as sink:
+            sink.write_each(repository.content.read(state["hash"]))
+            file_states.set_attributes(sink.fd, state)
+        disk.rename_new(temp, path)
+    finally:
+        disk.remove(temp)
+    disk.sync_path(folder)
+
+
+def restore_folder_attributes(all_steps: list[Step]) -> None:
+    """Last, because filling a folder moves its mtime, by which trainers rotate checkpoints."""
+    for step in reversed(all_steps):
+        if step["op"] == "recreate" and step["after"] and step["after"]["type"] == "dir":
+            file_states.set_attributes(step["path"], step["after"])

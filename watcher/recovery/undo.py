@@ -4,178 +4,213 @@ import functools
 import os
 from collections.abc import Iterator
 
-from runstow.store.core import objects
 from runstow.store.errors import ConflictError, ExpiredError, NotFoundError
 from runstow.store.producers import holds
-from runstow.store.repository import Repository
+from runstow.store.repository import Repository, Step
 from runstow.store.system import disk
-from runstow.store.system.paths import path_key
 from runstow.store.system.text import shell_word
 from runstow.watcher import watches
-from runstow.watcher.layouts.findings import (
-    Action,
-    Edit,
-    Finding,
-    Outcome,
-    Recreate,
-    SetAside,
-    Write,
-)
-from runstow.watcher.layouts.view import Site
-from runstow.watcher.recovery import repair_history, repairs, steps
+from runstow.watcher.layouts.findings import Action, Edit, Finding, Recreate, SetAside, Write
+from runstow.watcher.recovery import file_states, repair_history
+from runstow.watcher.recovery.directory import RunDirectory
+from runstow.watcher.recovery.executor import Executor, Order
+from runstow.watcher.recovery.file_states import Checked, is_at
 from runstow.watcher.recovery.liveness import Judge, Life
+from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.own_changes import OwnChanges
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.recovery.repair_history import Repair
-from runstow.watcher.recovery.steps import Step
+from runstow.watcher.recovery.reports import RunReports
 from runstow.watcher.settings import Mode
 
 
-def undo(root: Repository, folder: str, repair_id: str | None = None) -> Iterator[Outcome]:
+def undo(repository: Repository, folder: str, repair_id: str | None = None) -> Iterator[Outcome]:
+    """Take back the last pass that changed `folder`, or the one repair `repair_id`."""
     folder = os.path.realpath(folder)
-    own_changes = OwnChanges(root)
-    history = repair_history.within(root.open(), folder)
+    undoer = _Undoer(repository.open())
+    history = repair_history.within(repository, folder)
     # An undo that was killed says which pass the user meant, even if its own part is complete.
-    last = history[0].record if history and history[0].state == "pending" else {}
-    for repair in history:
-        if repair.state == "pending" and repair.record.get("undoes"):
-            with holds.gate(repair.record["dir"]), own_changes.noting():
-                if repairs.resume(root, own_changes, repair):
-                    yield _outcome(repair)
-    history = repair_history.within(root, folder)
-    chosen = _choose(history, folder, repair_id, last.get("undoes"))
-    # Chunks that were deleted live on in their .npz, which therefore has to stay.
-    kept_in = {s["kept_in"]: r for r in history for s in r.steps if s["op"] == "discard"}
-    checked: set[str] = set()
-    for repair in chosen:
-        for step in _reversible(root, repair, kept_in):
-            if step["path"] not in checked:
-                _require_unchanged(root, repair, step)
-        checked |= {step["path"] for step in repair.steps}
-    pass_id = disk.random_id()[:12]
-    for repair in chosen:
-        with holds.gate(repair.record["dir"]), own_changes.noting():
-            yield from _undo_one(root, own_changes, repair, pass_id, kept_in)
-    for path in {repair.record["dir"] for repair in chosen}:  # so that `status` knows
-        looking = Pass(
-            root,
-            watches.around(
-                root, path, (root.cache(f"runs/{path_key(path)}").read() or {}).get("name")
-            ),
-            Mode(repair=False, ingest=False),
-        )
-        for site in looking.sites(path, lambda _: False):
-            if isinstance(site, Site):
-                looking.tend(site)
+    begun = None
+    if history and history[0].state == "pending":
+        begun = history[0].record.get("undoes")
+    yield from undoer.finish_interrupted(history)
+    history = repair_history.within(repository, folder)
+    if repair_id is None:
+        chosen = _last_pass(history, folder, begun)
+    else:
+        chosen = _with_id(history, folder, repair_id, begun)
+    yield from undoer.take_back(chosen, history)
+    for path in {repair.record["dir"] for repair in chosen}:
+        _update_status(repository, path)
 
 
-def _choose(
-    history: list[Repair], folder: str, wanted: str | None, begun: str | None
-) -> list[Repair]:
-    own = [repair for repair in history if not repair.record.get("undoes")]
-    standing = [repair for repair in own if repair.state != "undone"]
-    if wanted is not None:
-        matches = [repair for repair in own if wanted and repair.id.startswith(wanted)]
-        if len(matches) != 1:
-            listing = f"`runstow repairs {shell_word(folder)}` lists them"
-            raise NotFoundError(f"{len(matches) or 'no'} repairs have the id {wanted!r}; {listing}")
-        if matches[0].state == "undone" and matches[0].id != begun:
-            raise ConflictError(f"repair {matches[0].id} is already undone")
-        return [repair for repair in matches if repair in standing]
-    newest = [r for r in own if r.id == begun] or [r for r in standing if _has_effect(r)]
-    if not newest:
+def _with_id(history: list[Repair], folder: str, wanted: str, begun: str | None) -> list[Repair]:
+    repairs = [repair for repair in history if not repair.is_undo]
+    matches = [repair for repair in repairs if wanted and repair.id.startswith(wanted)]
+    if len(matches) != 1:
+        listing = f"`runstow repairs {shell_word(folder)}` lists them"
+        raise NotFoundError(f"{len(matches) or 'no'} repairs have the id {wanted!r}; {listing}")
+    repair = matches[0]
+    if repair.state != "undone":
+        return [repair]
+    if repair.id != begun:
+        raise ConflictError(f"repair {repair.id} is already undone")
+    return []
+
+
+def _last_pass(history: list[Repair], folder: str, begun: str | None) -> list[Repair]:
+    standing = [repair for repair in history if not repair.is_undo and repair.state != "undone"]
+    newest = next((repair for repair in history if repair.id == begun), None)
+    newest = newest or next(filter(_has_changed_anything, standing), None)
+    if newest is None:
         raise NotFoundError(f"no repair in {folder} is left to undo")
-    return [repair for repair in standing if repair.record["pass"] == newest[0].record["pass"]]
+    return [repair for repair in standing if repair.record["pass"] == newest.record["pass"]]
 
 
-def _has_effect(repair: Repair) -> bool:
-    return repair.state == "done" or any(steps.is_at(s["path"], s["after"]) for s in repair.steps)
+def _has_changed_anything(repair: Repair) -> bool:
+    if repair.state == "done":
+        return True
+    return any(is_at(step["path"], step["after"]) for step in repair.steps)
 
 
-def _is_sole_copy(repair: Repair, step: Step, kept_in: dict[str, Repair]) -> bool:
-    later = kept_in.get(step["path"])
-    return bool(later and step["op"] == "write" and later.record["time"] >= repair.record["time"])
+def _update_status(repository: Repository, path: str) -> None:
+    report = RunReports(repository).read(path)
+    watch = watches.around(repository, path, report["name"] if report else None)
+    looking = Pass(repository, watch, Mode(repair=False, ingest=False))
+    for directory in looking.directories(path, is_wanted=lambda _: False):
+        if isinstance(directory, RunDirectory):
+            looking.tend(directory)
 
 
-def _reversible(root: Repository, repair: Repair, kept_in: dict[str, Repair]) -> list[Step]:
-    undoable = [step for step in reversed(repair.steps) if step["op"] != "discard"]
-    if repair.state == "abandoned":  # the job came back, and what it wrote since is its own
-        undoable = [step for step in undoable if steps.progress(root, step)]
-    return [step for step in undoable if not _is_sole_copy(repair, step, kept_in)]
+class _Undoer:
+    """Takes back repairs, as one pass."""
 
+    def __init__(self, repository: Repository) -> None:
+        self._content = repository.content
+        self._own_changes = OwnChanges(repository)
+        self._executor = Executor(repository, self._own_changes)
+        self._judge = Judge(repository, self._own_changes, single_host=True)
+        self._pass_id = disk.random_id()[:12]
+        # For each file that has the content of discarded ones, the repair that discarded them.
+        self._discards: dict[str, Repair] = {}
 
-def _require_unchanged(root: Repository, repair: Repair, step: Step) -> None:
-    held = step.get("cut") or (step["before"] or {}).get("hash")
-    if not steps.progress(root, step):
-        old = f"; the bytes that it took out are `runstow cat {held[:16]}`" if held else ""
-        raise ConflictError(
-            f"{step['path']} changed after repair {repair.id}; nothing was undone{old}"
+    def finish_interrupted(self, history: list[Repair]) -> Iterator[Outcome]:
+        for repair in history:
+            if repair.state == "pending" and repair.is_undo:
+                with holds.gate(repair.record["dir"]), self._own_changes.noting():
+                    if self._executor.resume(repair):
+                        yield _outcome_of(repair)
+
+    def take_back(self, chosen: list[Repair], history: list[Repair]) -> Iterator[Outcome]:
+        """All are checked before any is undone. Both lists are newest first."""
+        for repair in history:
+            for step in repair.steps:
+                if step["op"] == "discard":
+                    self._discards[step["kept_in"]] = repair
+        changed_later: set[str] = set()
+        for repair in chosen:
+            for step in self._reversible(repair):
+                if step["path"] not in changed_later:
+                    self._require_possible(repair, step)
+            changed_later.update(step["path"] for step in repair.steps)
+        for repair in chosen:
+            with holds.gate(repair.record["dir"]), self._own_changes.noting():
+                undoing = self._take_back_one(repair)
+            sole_copies = [step for step in repair.steps if self._is_sole_copy(repair, step)]
+            if len(sole_copies) < len(repair.steps):
+                yield _outcome_of(undoing)
+            yield from map(_note_that_it_stays, sole_copies)
+
+    def _is_sole_copy(self, repair: Repair, step: Step) -> bool:
+        """Whether a step wrote a file whose sources were discarded since."""
+        discarding = self._discards.get(step["path"])
+        if discarding is None or step["op"] != "write":
+            return False
+        return discarding.record["time"] >= repair.record["time"]
+
+    def _reversible(self, repair: Repair) -> Iterator[Step]:
+        """The steps to take back, last first."""
+        for step in reversed(repair.steps):
+            if step["op"] == "discard" or self._is_sole_copy(repair, step):
+                continue
+            # If the job came back and the repair gave way, what it wrote since is its own.
+            if repair.state != "abandoned" or not self._is_overtaken(step):
+                yield step
+
+    def _is_overtaken(self, step: Step) -> bool:
+        return file_states.progress_of(self._content, step) == "overtaken"
+
+    def _require_possible(self, repair: Repair, step: Step) -> None:
+        path, before = step["path"], step["before"]
+        old_bytes = step.get("cut")
+        if not old_bytes and before:
+            old_bytes = before.get("hash")
+        if self._is_overtaken(step):
+            text = f"{path} changed after repair {repair.id}; nothing was undone"
+            if old_bytes:
+                text += f"; `runstow cat {old_bytes[:16]}` prints the bytes that it took out"
+            raise ConflictError(text)
+        if old_bytes and not is_at(path, before) and not self._content.kind_of(old_bytes):
+            raise ExpiredError(f"the old bytes of {path} are no longer kept; nothing was undone")
+
+    def _take_back_one(self, repair: Repair) -> Repair:
+        record = repair.record
+        checked: Checked = {}
+
+        def require_no_writer() -> Life:
+            life = self._judge.life_of(record["unit"])
+            if life.state == "alive":
+                raise ConflictError(f"{life.why}; stop the job before undoing {repair.id}")
+            for path, status in checked.items():
+                file_states.require_version(path, status)
+            return life
+
+        life = require_no_writer()
+        if repair.state == "pending":
+            self._executor.abandon(repair)
+        finding = Finding("undo", record["path"], f"took back: {record['summary']}")
+        finding.keeps_mtime_of = list(record["folder_times"])
+        for step in self._reversible(repair):
+            checked[step["path"]] = disk.lstat(step["path"])
+            self._require_possible(repair, step)
+            if not is_at(step["path"], step["before"]):
+                finding.actions.append(self._inverse(step))
+        order = Order(
+            finding,
+            directory=record["dir"],
+            pass_id=self._pass_id,
+            unit=record["unit"],
+            written_ns=life.written_ns,
+            witnesses=record.get("witnesses", []),
+            require_still_safe=require_no_writer,
+            despite_readers=True,
+            undoes=repair,
         )
-    if held and not steps.is_at(step["path"], step["before"]) and not objects.kind_of(root, held):
-        raise ExpiredError(
-            f"the old bytes of {step['path']} are no longer kept; nothing was undone"
-        )
+        return self._executor.perform(order)
+
+    def _inverse(self, step: Step) -> Action:
+        path, before = step["path"], step["before"]
+        if step["op"] == "edit":
+            return Edit(path, step["offset"], functools.partial(self._content.read, step["cut"]))
+        if before is None:
+            return SetAside(path)
+        if before["type"] != "file":
+            return Recreate(path, before)
+
+        def produce(sink: disk.Sink) -> None:
+            sink.write_each(self._content.read(before["hash"]))
+
+        return Write(path, produce, before["size"], like=before)
 
 
-def _undo_one(
-    root: Repository,
-    own_changes: OwnChanges,
-    repair: Repair,
-    pass_id: str,
-    kept_in: dict[str, Repair],
-) -> Iterator[Outcome]:
-    record = repair.record
-    checked: steps.Checked = {}
-
-    def require_no_writer() -> Life:
-        life = Judge(root.path, own_changes, single_host=True).life_of(record["unit"])
-        if life.state == "alive":
-            raise ConflictError(f"{life.why}; stop the job before undoing {repair.id}")
-        for path, status in checked.items():
-            steps.require_version(path, status)
-        return life
-
-    life, actions = require_no_writer(), []
-    if repair.state == "pending":
-        repairs.abandon(root, repair)
-    for step in _reversible(root, repair, kept_in):
-        checked[step["path"]] = disk.lstat(step["path"])
-        _require_unchanged(root, repair, step)
-        if not steps.is_at(step["path"], step["before"]):
-            actions.append(_inverse(root, step))
-    finding = Finding("undo", record["path"], f"took back: {record['summary']}", actions)
-    header = {"dir": record["dir"], "pass": pass_id, "unit": record["unit"], "undoes": repair.id}
-    header |= {"newest_ns": life.written_ns, "files": repair.files}
-    header["witnesses"] = record.get("witnesses", [])
-    done = repairs.perform(
-        root, own_changes, finding, header, require_no_writer, neighbours=[], despite_readers=True
-    )
-    stays = [step for step in repair.steps if _is_sole_copy(repair, step, kept_in)]
-    if len(stays) < len(repair.steps):
-        yield _outcome(done)
-    for step in stays:
-        old = (
-            step["before"]
-            and f"runstow get {step['before']['hash'][:16]} {shell_word(step['path'])}.old"
-        )
-        text = "stays, because it is now the only copy of its chunks' rows"
-        yield Outcome("note", step["path"], text, command=old or "")
-
-
-def _outcome(undoing: Repair) -> Outcome:
+def _outcome_of(undoing: Repair) -> Outcome:
     record = undoing.record
     return Outcome("repaired", record["path"], record["summary"], "undo", record["undoes"])
 
 
-def _inverse(root: Repository, step: Step) -> Action:
-    path, before = step["path"], step["before"]
-    if step["op"] == "edit":
-        return Edit(path, step["offset"], functools.partial(objects.read_blob, root, step["cut"]))
-    if before is None:
-        return SetAside(path)
-    if before["type"] != "file":
-        return Recreate(path, before)
-    digest = before["hash"]
-    return Write(
-        path, lambda sink: sink.write_each(objects.read_blob(root, digest)), before["size"], before
-    )
+def _note_that_it_stays(step: Step) -> Outcome:
+    command = ""
+    if step["before"]:
+        command = f"runstow get {step['before']['hash'][:16]} {shell_word(step['path'])}.old"
+    text = "stays, because it is now the only copy of the files that it was made from"
+    return Outcome("note", step["path"], text, command=command)

@@ -16,9 +16,10 @@ from scenes import WRECKS
 from runstow.store import ConflictError, Store
 from runstow.store.core import locking
 from runstow.store.tensors.formats import detect
-from runstow.watcher import layouts, watches
+from runstow.watcher import watches
 from runstow.watcher.agent.job import Job
 from runstow.watcher.agent.scheduler import Scheduler
+from runstow.watcher.layouts.census import CensusLayout
 from runstow.watcher.recovery import margin
 from runstow.watcher.settings import Config, Mode, Watch
 
@@ -48,7 +49,7 @@ def _fail(*_):
 def test_a_layout_that_fails_stops_no_other_and_starts_no_job(run, store, monkeypatch, function):
     scenes.layer(run)
     WRECKS["half_trainer_checkpoint"](run)
-    monkeypatch.setattr(layouts.census, function, _fail)
+    monkeypatch.setattr(CensusLayout, function, _fail)
     outcome = next(each for each in left(recover(run, writer_gone=True)) if each.failed)
     assert "a fault in a layout" in outcome.text and outcome.blocks_resume
     assert not (run / "checkpoint-10").exists() and entries(store, "run/checkpoints")

@@ -8,13 +8,26 @@ import time
 
 import pytest
 import scenes
-from helpers import DAY, age, agent, cli, contents, entries, left, recover, undo, wait_for, write
+from helpers import (
+    DAY,
+    ShiftedClock,
+    age,
+    agent,
+    cli,
+    contents,
+    entries,
+    left,
+    recover,
+    undo,
+    wait_for,
+    write,
+)
 from scenes import NPZ, WRECKS, trainer_checkpoint
 
 from runstow.store import Store
 from runstow.store.history import journal
 from runstow.store.system import disk, mounts
-from runstow.watcher.recovery import execution
+from runstow.watcher.recovery import steps
 
 HOUR = 3600
 
@@ -93,29 +106,27 @@ def test_a_dataset_whose_first_file_has_just_arrived_is_left_alone(run):
     assert not _repaired(recover(run))
 
 
-def test_a_copied_checkpoint_is_stored_only_once_the_copy_has_settled(run, store, monkeypatch):
+def test_a_copied_checkpoint_is_stored_only_once_the_copy_has_settled(run, store):
     age(trainer_checkpoint(run, 100))
     recover(run, unattended=True)
     assert not entries(store, "run/checkpoints")
-    now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now + 11)
-    recover(run, unattended=True)
+    recover(run, unattended=True, clock=ShiftedClock(wall=11))
     assert len(entries(store, "run/checkpoints")) == 1
 
 
-def _look_later(run, monkeypatch, start, seconds):
-    monkeypatch.setattr(time, "time", lambda: start + seconds)
-    return _repaired(recover(run, unattended=True))
+def _look_later(run, start, seconds):
+    clock = ShiftedClock(wall=start + seconds - time.time())
+    return _repaired(recover(run, unattended=True, clock=clock))
 
 
-def test_its_own_repairs_restart_no_wait_and_end_none(run, monkeypatch):
+def test_its_own_repairs_restart_no_wait_and_end_none(run):
     WRECKS["torn_tails"](run)
     age(run)  # only the ctimes say that it has just arrived
     start = time.time()
     time.sleep(1.5)  # the repairs' own ctimes are later by this much
-    assert _look_later(run, monkeypatch, start, 301) == ["log-tail"] * 2
-    assert _look_later(run, monkeypatch, start, 6 * HOUR - 1) == []
-    assert _look_later(run, monkeypatch, start, 6 * HOUR + 0.5) == ["twin"]
+    assert _look_later(run, start, 301) == ["log-tail"] * 2
+    assert _look_later(run, start, 6 * HOUR - 60) == []
+    assert _look_later(run, start, 6 * HOUR + 0.1) == ["twin"]
 
 
 @pytest.mark.parametrize("kind", ["ext4", "nfs4"])
@@ -140,15 +151,15 @@ def _after_the_journal(monkeypatch, act):
 
 
 def _after_the_last_check(monkeypatch, path, act):
-    check = execution._require_no_writer
+    check = steps._require_no_writer
 
     def check_then_act(checked_path, status):
         check(checked_path, status)
         if checked_path == str(path):
-            monkeypatch.setattr(execution, "_require_no_writer", check)
+            monkeypatch.setattr(steps, "_require_no_writer", check)
             act()
 
-    monkeypatch.setattr(execution, "_require_no_writer", check_then_act)
+    monkeypatch.setattr(steps, "_require_no_writer", check_then_act)
 
 
 _TARGETS = {
@@ -210,7 +221,7 @@ def test_a_save_that_ends_during_a_repair_is_whole(run, monkeypatch):
 
 def test_undo_brings_back_what_an_abandoned_repair_took(run, monkeypatch):
     WRECKS["half_trainer_checkpoint"](run)
-    monkeypatch.setattr(execution, "_bring_back", lambda *_: None)  # as if killed there
+    monkeypatch.setattr(steps, "_bring_back", lambda *_: None)  # as if killed there
     _after_the_journal(monkeypatch, lambda: write(run / "checkpoint-10/model.safetensors", "new"))
     before = contents(run)
     recover(run, writer_gone=True)

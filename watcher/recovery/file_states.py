@@ -1,0 +1,119 @@
+"""A file's state as the journal records it, and how far a step has got by that."""
+
+import os
+import stat
+from contextlib import suppress
+from typing import Literal
+
+from blake3 import blake3
+
+from runstow.store.errors import ConflictError, InputError
+from runstow.store.repository import Content, FileState, Step
+from runstow.store.system import disk
+from runstow.store.system.source import hash_file, open_file
+from runstow.store.system.versions import is_unchanged
+
+# Each file as it was when its step was decided on; None if it was absent.
+Checked = dict[str, os.stat_result | None]
+REPAIR_TEMP = f"{disk.TEMP_PREFIX}repair-"
+
+
+class BusyFileError(ConflictError):
+    """The file is in use, or is no longer what was looked at."""
+
+
+def state_of(path: str) -> FileState | None:
+    """What is at `path`, without its hash; None if nothing is."""
+    status = disk.lstat(path)
+    if status is None:
+        return None
+    state: FileState = {
+        "mode": stat.S_IMODE(status.st_mode),
+        "mtime_ns": status.st_mtime_ns,
+        "uid": status.st_uid,
+        "gid": status.st_gid,
+        "type": "file",
+    }
+    if stat.S_ISDIR(status.st_mode):
+        state["type"] = "dir"
+    elif stat.S_ISLNK(status.st_mode):
+        state["type"] = "link"
+        state["target"] = os.readlink(path)
+    elif stat.S_ISREG(status.st_mode):
+        state["size"] = status.st_size
+    else:
+        raise InputError(f"{path} is not a regular file")
+    return state
+
+
+def existing_state_of(path: str) -> FileState:
+    state = state_of(path)
+    if state is None:
+        raise BusyFileError(f"{path} changed meanwhile")
+    return state
+
+
+def is_at(path: str, wanted: FileState | None) -> bool:
+    """Whether `path` is in that state: by its hash if the state has one, else by its mtime."""
+    found = state_of(path)
+    if found is None or wanted is None:
+        return found is wanted
+    if any(found.get(key) != wanted.get(key) for key in ("type", "size", "target")):
+        return False
+    if "hash" in wanted:
+        return hash_file(path) == wanted["hash"]
+    return found["type"] != "file" or found["mtime_ns"] == wanted["mtime_ns"]
+
+
+def set_attributes(target: int | str, like: FileState) -> None:
+    """Give a file the owner, mode and mtime of a state."""
+    with suppress(PermissionError):  # only root gives files away
+        os.chown(target, like["uid"], like["gid"])
+    os.chmod(target, like["mode"])
+    os.utime(target, ns=(like["mtime_ns"], like["mtime_ns"]))
+
+
+def require_no_link(path: str) -> None:
+    folder = os.path.dirname(path)
+    if os.path.realpath(folder) != folder:
+        raise InputError(f"{folder} leads through a symlink")
+
+
+def require_version(path: str, checked: os.stat_result | None) -> None:
+    if not is_unchanged(disk.lstat(path), checked):
+        raise BusyFileError(f"{path} changed meanwhile")
+
+
+def may_change_in_place(status: os.stat_result) -> bool:
+    """Another hard link would change with it, and a read-only file is meant to stay as it is."""
+    return status.st_nlink == 1 and bool(status.st_mode & 0o222)
+
+
+def progress_of(content: Content, step: Step) -> Literal["done", "due", "overtaken"]:
+    """How far a step has got. It is overtaken if someone else has changed its file."""
+    path = step["path"]
+    if is_at(path, step["after"]):
+        return "done"
+    if is_at(path, step["before"]):
+        return "due"
+    if step["op"] == "edit" and _is_half_edited(content, step):
+        return "due"
+    if step["op"] == "write" and step["moved"] and not os.path.lexists(path):
+        return "due"  # the old file is in the store, and the new one not yet in its place
+    return "overtaken"
+
+
+def _is_half_edited(content: Content, step: Step) -> bool:
+    """Whether a file has been cut, and has only a part of its new end."""
+    offset = step["offset"]
+    found, after = state_of(step["path"]), step["after"]
+    if not (found and after and found["type"] == "file"):
+        return False
+    if not offset <= found["size"] <= after["size"]:
+        return False
+    with open_file(step["path"]) as source, content.open(step["added"]) as added:
+        hasher = blake3()
+        for block in source.blocks(0, offset):
+            hasher.update(block)
+        pairs = zip(source.blocks(offset), added.blocks(0, source.size - offset), strict=True)
+        return hasher.hexdigest() == step["kept"] and all(one == other for one, other in pairs)
