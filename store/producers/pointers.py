@@ -15,6 +15,8 @@ from runstow.store.system.source import open_file, read_small
 from runstow.store.tensors.formats.tensor import Contents
 
 FOLDER, POINTER, INVENTORY = "checkpoints", "latest.json", "checkpoint_inventory.csv"
+# A run's last two writes, in their order.
+COMPLETE, EVENTS = "run_complete.json", "events.jsonl"
 CHECKPOINT = re.compile(r"checkpoint_step_([0-9]{1,18})\.pt")
 TEMP = re.compile(r".+\.tmp-[0-9]+", re.DOTALL)
 SCHEMA = "checkpoint_schema_version"
@@ -22,6 +24,11 @@ COLUMNS = (
     *("checkpoint", "current_step", "next_step", "tokens_processed", "created_at", "sha256"),
     *("size_bytes", "verified", "compatibility_hash", SCHEMA),
 )
+
+
+def is_finished(run_folder: str) -> bool:
+    """Whether the trainer made its last write, which comes after its completion marker."""
+    return all(os.path.exists(f"{run_folder}/{name}") for name in (COMPLETE, EVENTS))
 
 
 def step_of(name: str) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from runstow.store.errors import DamageError, FormatError
 from runstow.store.producers import pointers, siblings
 from runstow.store.producers.checkpoints import Checkpoints, Inventory
-from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER
+from runstow.store.producers.pointers import EVENTS, FOLDER, INVENTORY, POINTER
 from runstow.store.repository import Member
 from runstow.store.system.text import count
 from runstow.watcher.layouts import logs, loose
@@ -16,9 +16,8 @@ from runstow.watcher.layouts.view import View
 _MARKERS = (
     "final_checkpoint_metrics.json",
     "selected_checkpoint_metrics.json",
-    "run_complete.json",
+    pointers.COMPLETE,
 )
-_LAST_WRITE = "events.jsonl"
 
 
 def claim(view: View, free: set[str]) -> set[str]:
@@ -65,7 +64,7 @@ def look(view: View, names: set[str]) -> list[Unit]:
         others += loose.units(view, folder, folder.files.keys() - numbered)
     if not run.is_known:
         unit.findings = _damage_reports(run)
-    elif _MARKERS[2] in files and _LAST_WRITE in files:
+    elif pointers.is_finished(view.path):
         unit.findings = _finished(run)
     elif successor := _successor(run):
         summary = (
@@ -178,9 +177,9 @@ def _restoring(run: _Run, name: str, inventory: Inventory) -> list[Finding]:
 def _leftovers(run: _Run) -> Iterator[Finding]:
     top = run.view.folder
     markers = [top.at(name) for name in reversed(_MARKERS) if name in top.files]
-    if markers and not os.path.lexists(top.at(_LAST_WRITE)):
+    if markers and not os.path.lexists(top.at(EVENTS)):
         summary = (
-            f"set aside {count(len(markers), 'completion marker')}, as {_LAST_WRITE} never followed"
+            f"set aside {count(len(markers), 'completion marker')}, as {EVENTS} never followed"
         )
         yield Finding(
             "markers", markers[0], summary, list(map(SetAside, markers)), blocks_resume=True
