@@ -1,38 +1,12 @@
 import errno
 import fcntl
-import os
 
 import pytest
 import scenes
-import servers
-from helpers import (
-    put,
-    read,
-    recover,
-)
+from helpers import put, read, recover
 
-from runstow.store import (
-    RunstowError,
-    Store,
-)
+from runstow.store import RunstowError, Store
 from runstow.store.system import mounts
-
-pytestmark = pytest.mark.xdist_group("s3")
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    started = servers.Server(tmp_path_factory.mktemp("s3"))
-    started.start()
-    yield started
-    started.stop(patience=0)
-
-
-@pytest.fixture
-def bucket(server, monkeypatch):
-    for name, value in servers.environment(server.port).items():
-        monkeypatch.setenv(name, value)
-    return f"s3://bucket/{os.urandom(4).hex()}"
 
 
 def _no_flock(*_):
