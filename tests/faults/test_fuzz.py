@@ -19,8 +19,7 @@ import scenes
 from helpers import IS_LONG, put, read, write
 
 from runstow.store import RunstowError, Store
-from runstow.store.core import trees
-from runstow.store.history import records
+from runstow.store.core import checksums, trees
 from runstow.store.producers import census, jsonl
 from runstow.store.system.source import open_file
 from runstow.store.tensors import show
@@ -161,7 +160,7 @@ def test_manifest_lines_and_census_metadata(in_memory):
 
 
 def _with_right_sums(data):
-    return b"".join(line + records._sum(line) + b"\n" for line in data.split(b"\n") if line)
+    return b"".join(line + checksums.ending_for(line) + b"\n" for line in data.split(b"\n") if line)
 
 
 def _without_sums(data):
