@@ -25,7 +25,12 @@ class Note(NamedTuple):
 
     def describes(self, status: os.stat_result) -> bool:
         """Whether `status` is of the very version that was noted."""
-        return self.ctime_ns == status.st_ctime_ns and self.describes_but_for_ctime(status)
+        return (
+            self.inode == status.st_ino
+            and self.size_bytes == status.st_size
+            and self.mtime_ns == status.st_mtime_ns
+            and self.ctime_ns == status.st_ctime_ns
+        )
 
     def describes_but_for_ctime(self, status: os.stat_result) -> bool:
         """Like `describes`, but also after a rename, a new link or a chmod."""

@@ -24,8 +24,6 @@ _OWN_THREAD_BYTES = 16 << 20
 _MAX_THREADS = 4
 _T = TypeVar("_T")
 
-noted = file_notes.hash_when_stored
-
 
 class ChangedError(ConflictError):
     """A file was written to while it was being stored."""
