@@ -14,7 +14,7 @@ from runstow.store.errors import describe
 
 _SECTIONS = {
     "Store and find": {"content": "put resolve cat get", "history": "ls log tag rm which"},
-    "Recover": {"recovery": "recover finalize run repairs undo", "status": "status"},
+    "Recover": {"recovery": "recover finalize repairs undo", "run": "run", "status": "status"},
     "Look inside": {"tensors": "show diff"},
     "Keep up": {"upkeep": "verify gc pack init", "remotes": "push pull remote"},
     "Agent and tools": {"agent": "agent service unwatch", "sampling": "sample-tokens"},

@@ -1,24 +1,22 @@
-"""recover, finalize, run, repairs and undo."""
+"""recover, finalize, repairs and undo."""
 
 import dataclasses
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from runstow.cli import options, output
 from runstow.cli.options import DURATION, SIZE, command, json_option
-from runstow.store.errors import describe
 from runstow.store.system import threads
 from runstow.store.system.text import count
 from runstow.watcher import watches
 from runstow.watcher.recovery import repair_history
 from runstow.watcher.recovery.outcomes import Outcome, shortened
-from runstow.watcher.settings import Config, Mode, Watch
+from runstow.watcher.settings import Mode, Watch
 
-_OWN_FAILURE = 125
 _folder = click.argument("folder", metavar="DIR", type=options.PATH)
 _name = click.option("--name", help="What its refs start with, outside a watch [DIR's name].")
 _keep_dtype = click.option(
@@ -35,10 +33,10 @@ def _watch(folder: str, name: str | None = None, **settings: Any) -> Watch:
     return dataclasses.replace(watch, **{k: v for k, v in settings.items() if v is not None})
 
 
-def _print(outcome: Outcome, write: Callable[[str], None] = output.line) -> None:
+def _print(outcome: Outcome) -> None:
     if not outcome.is_context:
         for line in outcome.for_terminal(os.getcwd()):
-            write(line)
+            output.line(line)
 
 
 def _report(outcomes: Iterable[Outcome], doing: str, as_json: bool, if_none: str) -> None:
@@ -145,65 +143,6 @@ def finalize(
     )
     outcomes = census_only.run(os.path.realpath(folder))
     _report(outcomes, "finalizing", as_json, "no layer is left to finalize")
-
-
-class _RunCommand(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        try:
-            return super().parse_args(ctx, args)
-        except click.UsageError as error:  # 2 could be the job's own status
-            output.say(f"runstow: {error.format_message().rstrip('.')}; see `runstow run --help`")
-            sys.exit(_OWN_FAILURE)
-
-
-@command("run runs/gpt -- python train.py --resume", cls=_RunCommand)
-@_folder
-@click.argument("job", metavar="-- COMMAND...", nargs=-1, required=True)
-@_name
-@click.option("--force", is_flag=True, help="Start the job even if its resume point is unsafe.")
-@click.option(
-    "--keep-last",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Entries to keep for each ref [the watch's, or 3].",
-)
-@_min_free
-def run(
-    folder: str,
-    job: tuple[str, ...],
-    name: str | None,
-    force: bool,
-    keep_last: int | None,
-    min_free: int | None,
-) -> None:
-    """Recover DIR, run a job while storing, and recover again.
-
-    Signals and the exit status pass through. runstow's own failures exit 125; a command that can't
-    be started exits 126, or 127 if it is not found. With a remote, it pushes as well.
-    """
-    from runstow.cli.agent import log_to_stderr
-    from runstow.watcher.agent.job import Job, StartError
-
-    def say(outcome: Outcome) -> None:
-        _print(outcome, lambda text: output.say(f"runstow: {text}"))
-
-    log_to_stderr("runstow: ")
-    try:
-        if not os.path.lexists(folder):
-            os.makedirs(folder, exist_ok=True)
-        watch = _watch(folder, name, keep_last=keep_last)
-        config = Config(min_free=min_free)
-        supervised = Job(options.root(), watch, os.path.realpath(folder), config, say)
-        status = supervised.run(list(job), force)
-    except Exception as error:
-        output.say(f"runstow: {describe(error)}")
-        sys.exit(error.status if isinstance(error, StartError) else _OWN_FAILURE)
-    if status < 0:
-        output.die_of(-status)
-    if supervised.was_cut_short:
-        sys.stderr.flush()
-        os._exit(status)
-    sys.exit(status)
 
 
 @command("repairs", "repairs runs/llama --json")

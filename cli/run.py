@@ -1,0 +1,93 @@
+"""The `run` command."""
+
+import dataclasses
+import os
+import sys
+
+import click
+
+from runstow.cli import options, output
+from runstow.cli.options import SIZE, command
+from runstow.store.errors import describe
+from runstow.watcher import watches
+from runstow.watcher.recovery.outcomes import Outcome
+from runstow.watcher.settings import Config, Watch
+
+# The usual statuses, 1 and 2, could be the job's own.
+_OWN_FAILURE = 125
+
+
+class _RunCommand(click.Command):
+    """A command whose usage errors exit as runstow's own failures do."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            output.say(f"runstow: {error.format_message().rstrip('.')}; see `runstow run --help`")
+            sys.exit(_OWN_FAILURE)
+
+
+@command("run runs/gpt -- python train.py --resume", cls=_RunCommand)
+@click.argument("folder", metavar="DIR", type=options.PATH)
+@click.argument("job", metavar="-- COMMAND...", nargs=-1, required=True)
+@click.option("--name", help="What its refs start with, outside a watch [DIR's name].")
+@click.option("--force", is_flag=True, help="Start the job even if its resume point is unsafe.")
+@click.option(
+    "--keep-last",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Entries to keep for each ref [the watch's, or 3].",
+)
+@click.option(
+    "--min-free", type=SIZE, help="Store nothing that would leave less disk [1GB or more]."
+)
+def run(
+    folder: str,
+    job: tuple[str, ...],
+    name: str | None,
+    force: bool,
+    keep_last: int | None,
+    min_free: int | None,
+) -> None:
+    """Recover DIR, run a job while storing, and recover again.
+
+    Signals and the exit status pass through. runstow's own failures exit 125; a command that can't
+    be started exits 126, or 127 if it is not found. With a remote, it pushes as well.
+    """
+    # `runstow --help` loads this module, and need not wait for these.
+    from runstow.cli.agent import log_to_stderr
+    from runstow.watcher.agent.job import Job, StartError
+
+    log_to_stderr("runstow: ")
+    try:
+        if not os.path.lexists(folder):
+            os.makedirs(folder, exist_ok=True)
+        watch = _watch_around(folder, name, keep_last)
+        config = Config(min_free=min_free)
+        supervised = Job(options.root(), watch, os.path.realpath(folder), config, _say)
+        status = supervised.run(list(job), force=force)
+    except Exception as error:
+        output.say(f"runstow: {describe(error)}")
+        sys.exit(error.status if isinstance(error, StartError) else _OWN_FAILURE)
+    if status < 0:
+        output.die_of(-status)
+    if supervised.was_cut_short:
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _watch_around(folder: str, name: str | None, keep_last: int | None) -> Watch:
+    watch = watches.around(options.root(), folder, name)
+    if keep_last is None:
+        return watch
+    return dataclasses.replace(watch, keep_last=keep_last)
+
+
+def _say(outcome: Outcome) -> None:
+    """Tell of an outcome on stderr, because stdout is the job's."""
+    if outcome.is_context:
+        return
+    for line in outcome.for_terminal(os.getcwd()):
+        output.say(f"runstow: {line}")
