@@ -8,113 +8,133 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from runstow.store.errors import InputError, NotFoundError, UnsupportedError
 from runstow.store.system.source import Source
 from runstow.store.tensors.formats import detect
-from runstow.store.tensors.formats.tensor import ITEM_BYTES, Tensor
+from runstow.store.tensors.formats.tensor import FLOAT8_DTYPES, ITEM_BYTES, Tensor, c_order_strides
 from runstow.store.tensors.formats.zips import NotOneZipError, Zip
 
+# A rectangular part of a tensor, as a range of indexes for each axis.
 Box = tuple[range, ...]
+
 _BOX_BYTES = 2 << 20
-# Exponent bits and bias of the 8-bit floats.
-_FLOAT8 = {
-    "float8_e4m3fn": (4, 7),
-    "float8_e5m2": (5, 15),
-    "float8_e4m3fnuz": (4, 8),
-    "float8_e5m2fnuz": (5, 16),
-    "float8_e8m0fnu": (8, 127),
-}
+_NUMPY_CODE = re.compile(r"[<>|][a-zA-Z][0-9]+(\[\w+\])?")
+_DTYPES_NUMPY_LACKS = ("bfloat16", "complex32", *FLOAT8_DTYPES)
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """Not pickled objects, nor a dtype that is unknown here, nor a broadcast of absurd size."""
-    if tensor.packed_bytes is not None:
+    """Whether the values can be read.
+
+    Those of pickled objects, of an unknown dtype and of a broadcast of absurd size can't.
+    """
+    if tensor.packed_bytes is not None or tensor.item_bytes <= 0:
         return False
-    is_known = tensor.dtype in ITEM_BYTES or tensor.record_dtype is not None or _is_numpys(tensor)
-    return is_known and tensor.item_bytes > 0 and tensor.elements <= (1 << 24) + 1024 * tensor.size
+    if tensor.elements > (1 << 24) + 1024 * tensor.size:
+        return False
+    return tensor.dtype in ITEM_BYTES or tensor.record_dtype is not None or _has_numpy_code(tensor)
 
 
-def _is_numpys(tensor: Tensor) -> bool:
+def is_numeric(array: np.ndarray) -> bool:
+    """Whether the array holds booleans, integers, floats or complex numbers."""
+    return array.dtype.kind in "biufc"
+
+
+def _has_numpy_code(tensor: Tensor) -> bool:
+    """Whether the dtype is a code of numpy's, such as ">f4", for plain bytes of the right width."""
+    if not _NUMPY_CODE.fullmatch(tensor.dtype):
+        return False
     try:
-        dtype = (
-            np.dtype(tensor.dtype)
-            if re.fullmatch(r"[<>|][a-zA-Z][0-9]+(\[\w+\])?", tensor.dtype)
-            else None
-        )
+        dtype = np.dtype(tensor.dtype)
     except (TypeError, ValueError):
         return False
-    return dtype is not None and not dtype.hasobject and dtype.itemsize == tensor.item_bytes
+    return not dtype.hasobject and dtype.itemsize == tensor.item_bytes
 
 
 class Reader:
+    """Reads parts of one tensor from its file."""
+
     def __init__(self, source: Source, tensor: Tensor) -> None:
         if not is_readable(tensor):
             raise UnsupportedError(f"{tensor.name!r} holds {tensor.dtype} values that are not read")
-        self._tensor, shape = tensor, tensor.shape
+        self._tensor = tensor
         self._source = Zip(source).open(tensor.member) if tensor.member else source
-        self._strides = tensor.strides or tuple(
-            math.prod(shape[i + 1 :]) for i in range(len(shape))
-        )
-        item = tensor.item_bytes
-        self._bits = np.dtype(f"<u{item}" if item in (1, 2, 4, 8) else f"V{item}")
+        self._strides = tensor.strides or c_order_strides(tensor.shape)
+        width = tensor.item_bytes
+        self._bits_dtype = np.dtype(f"<u{width}" if width in (1, 2, 4, 8) else f"V{width}")
 
     def bits(self, box: Box) -> np.ndarray:
         """The elements in `box`, uninterpreted. Those of a torch file are made little-endian."""
-        shape, item = tuple(map(len, box)), self._tensor.item_bytes
+        shape = tuple(map(len, box))
         if not all(shape):
-            return np.empty(shape, self._bits)
-        reaches = [(n - 1) * stride for n, stride in zip(shape, self._strides, strict=True)]
-        span = 1 + sum(reaches)
-        if span > max(2 * math.prod(shape), 4096):  # mostly gaps, as in some rows of a transpose
-            axis = reaches.index(max(reaches))
-            halves = (box[axis][: shape[axis] // 2], box[axis][shape[axis] // 2 :])
-            return np.concatenate(
-                [self.bits((*box[:axis], h, *box[axis + 1 :])) for h in halves], axis
-            )
-        first = sum(
-            extent.start * stride for extent, stride in zip(box, self._strides, strict=True)
-        )
-        flat, at = np.empty(span * item, np.uint8), 0
-        for block in self._source.blocks(self._tensor.offset + first * item, span * item):
-            flat[at : at + len(block)] = np.frombuffer(block, np.uint8)
-            at += len(block)
-        if self._tensor.is_big_endian:
+            return np.empty(shape, self._bits_dtype)
+        first = 0
+        axis_spans = []
+        byte_strides = []
+        for indexes, stride in zip(box, self._strides, strict=True):
+            first += indexes.start * stride
+            axis_spans.append((len(indexes) - 1) * stride)
+            byte_strides.append(stride * self._tensor.item_bytes if len(indexes) > 1 else 0)
+        span = 1 + sum(axis_spans)
+        # The span may be mostly gaps, as it is for some rows of a transpose.
+        if span > max(2 * math.prod(shape), 4096):
+            return self._bits_in_halves(box, axis=axis_spans.index(max(axis_spans)))
+        strided = np.ndarray(shape, self._bits_dtype, self._read(first, span), strides=byte_strides)
+        return np.require(strided, requirements="C")
+
+    def _bits_in_halves(self, box: Box, axis: int) -> np.ndarray:
+        middle = len(box[axis]) // 2
+        halves = []
+        for indexes in (box[axis][:middle], box[axis][middle:]):
+            halves.append(self.bits((*box[:axis], indexes, *box[axis + 1 :])))
+        return np.concatenate(halves, axis)
+
+    def _read(self, first: int, count: int) -> np.ndarray:
+        """The bytes of `count` stored elements, from the one numbered `first` on."""
+        tensor = self._tensor
+        data = np.empty(count * tensor.item_bytes, np.uint8)
+        filled = 0
+        for block in self._source.blocks(tensor.offset + first * tensor.item_bytes, data.size):
+            data[filled : filled + len(block)] = np.frombuffer(block, np.uint8)
+            filled += len(block)
+        if tensor.is_big_endian:
+            width = tensor.item_bytes
             # The two halves of a complex number are swapped each in its own place.
-            width = item // 2 if self._tensor.dtype.startswith("complex") else item
-            flat.view(f"u{width}").byteswap(inplace=True)
-        strides = [
-            stride * item if n > 1 else 0 for n, stride in zip(shape, self._strides, strict=True)
-        ]
-        return np.require(np.ndarray(shape, self._bits, flat, 0, strides), requirements="C")
+            if tensor.dtype.startswith("complex"):
+                width //= 2
+            data.view(f"u{width}").byteswap(inplace=True)
+        return data
 
 
 def boxes(tensor: Tensor, item_bytes: int = 0) -> Iterator[Box]:
-    """Cover a tensor in the order of its bytes, a bounded part at a time."""
-    axes = sorted(
-        range(len(tensor.shape)), key=lambda axis: -tensor.strides[axis] if tensor.strides else 0
-    )
-    for box in _boxes(
-        tuple(tensor.shape[axis] for axis in axes), max(item_bytes, tensor.item_bytes)
-    ):
+    """Cover a tensor in the order of its bytes, a bounded part at a time.
+
+    The bound also holds for a second tensor, read alongside, whose elements take `item_bytes`.
+    """
+    axes = list(range(len(tensor.shape)))
+    strides = tensor.strides
+    if strides:
+        axes.sort(key=lambda axis: -strides[axis])
+    stored_shape = tuple(tensor.shape[axis] for axis in axes)
+    for box in _c_order_boxes(stored_shape, max(item_bytes, tensor.item_bytes)):
         yield tuple(box[axes.index(axis)] for axis in range(len(axes)))
 
 
-def _boxes(shape: tuple[int, ...], item_bytes: int) -> Iterator[Box]:
+def _c_order_boxes(shape: tuple[int, ...], item_bytes: int) -> Iterator[Box]:
     if not all(shape):
         return
-    room, steps = max(1, _BOX_BYTES // max(4, item_bytes)), []
+    # Narrow floats are widened, so an element counts as at least four bytes.
+    room = max(1, _BOX_BYTES // max(4, item_bytes))
+    steps: list[int] = []
     for length in reversed(shape):
-        steps.append(min(length, room))
+        steps.insert(0, min(length, room))
         room = max(1, room // length)
-    steps.reverse()
-    for corner in itertools.product(
-        *(range(0, n, step) for n, step in zip(shape, steps, strict=True))
-    ):
-        yield tuple(
-            range(at, min(at + step, n)) for at, step, n in zip(corner, steps, shape, strict=True)
-        )
+    starts = [range(0, length, step) for length, step in zip(shape, steps, strict=True)]
+    for corner in itertools.product(*starts):
+        sides = zip(corner, steps, shape, strict=True)
+        yield tuple(range(start, min(start + step, length)) for start, step, length in sides)
 
 
 def decode(bits: np.ndarray, tensor: Tensor) -> np.ndarray:
@@ -125,68 +145,69 @@ def decode(bits: np.ndarray, tensor: Tensor) -> np.ndarray:
 
 
 def as_numpy(bits: np.ndarray, dtype: str) -> np.ndarray:
-    """numpy lacks bfloat16, 8-bit floats and complex32: they are widened, which is exact."""
+    """The values that `bits` stand for, in one of numpy's own dtypes.
+
+    numpy lacks bfloat16, the 8-bit floats and complex32. They are widened, which is exact.
+    """
+    if dtype == "bfloat16":
+        return bits.view(ml_dtypes.bfloat16).astype(np.float32)
+    if dtype in FLOAT8_DTYPES:
+        return np.asarray(_float8_values(dtype)[bits])
     if dtype == "complex32":
         halves = bits.reshape(-1).view("<f2")
         return halves.astype("<f4").view("<c8").reshape(bits.shape)
-    if dtype == "bfloat16":
-        wide = bits.astype("<u4")
-        wide <<= 16
-        return wide.view("<f4")
-    return np.asarray(_float8_table(dtype)[bits]) if dtype in _FLOAT8 else bits.view(dtype)
+    return bits.view(dtype)
 
 
 @functools.cache
-def _float8_table(dtype: str) -> np.ndarray:
-    (exponent_bits, bias), codes = _FLOAT8[dtype], np.arange(256)
-    if exponent_bits == 8:
-        return np.append(2.0 ** (codes[:255] - bias), np.nan).astype(np.float32)
-    scale = 1 << 7 - exponent_bits
-    exponent, fraction = (codes & 127) // scale, codes % scale / scale
-    table = np.where(exponent, 1 + fraction, 2 * fraction) * 2.0 ** (exponent - bias)
-    if dtype == "float8_e5m2":
-        table[exponent == 31] = np.where(fraction[exponent == 31], np.nan, np.inf)
-    else:
-        table[[128] if dtype.endswith("uz") else [127, 255]] = np.nan
-    return np.asarray(np.where(codes > 127, -table, table), np.float32)
+def _float8_values(dtype: str) -> np.ndarray:
+    """All 256 values of an 8-bit float. A look-up is about three times as fast as the cast."""
+    codes = np.arange(256, dtype=np.uint8)
+    return codes.view(getattr(ml_dtypes, dtype)).astype(np.float32)
 
 
 def choose(source: Source, spec: str, name: str | None) -> Tensor:
+    """The tensor called `name`, or the file's only tensor if `name` is None."""
     try:
         contents = detect.read(source)
     except NotOneZipError as error:
         raise UnsupportedError(f"the tensors of {spec} are not read: {error}") from None
-    if not contents:
-        raise InputError(f"{spec} is no safetensors, torch, npy or npz file")
+    if contents is None:
+        raise InputError(f"{spec} is not a safetensors, torch, npy or npz file")
     tensors = {tensor.name: tensor for tensor in contents.tensors}
     if name is None and len(tensors) == 1:
         return contents.tensors[0]
     if name is None or name not in tensors:
-        close = difflib.get_close_matches(name or "", tensors, 3) or list(tensors)[:3]
+        close = difflib.get_close_matches(name or "", tensors, n=3) or list(tensors)[:3]
         raise NotFoundError(
-            f"{spec} has no tensor {name!r}; its {len(tensors)} include {', '.join(close)}"
+            f"{spec} has no tensor {name!r}; its {len(tensors)} tensors include {', '.join(close)}"
         )
     return tensors[name]
 
 
 def load(source: Source, tensor: Tensor, rows: slice | range | None, framework: str) -> Any:
+    """A tensor, or some of its rows, as a numpy array or a torch tensor."""
     if framework not in ("numpy", "torch"):
         raise InputError(f'framework must be "numpy" or "torch", not {framework!r}')
     box = tuple(map(range, tensor.shape))
     if rows is not None:
         if not box or not isinstance(rows, slice | range) or rows.step not in (None, 1):
             raise InputError("rows must be a slice without a step, of a tensor that has rows")
-        box = (box[0][rows.start : rows.stop], *box[1:])
+        all_rows, *other_axes = box
+        box = (all_rows[rows.start : rows.stop], *other_axes)
     bits = Reader(source, tensor).bits(box)
     if framework == "numpy":
         return decode(bits, tensor)
+    return _as_torch(bits, tensor)
+
+
+def _as_torch(bits: np.ndarray, tensor: Tensor) -> Any:
     import torch
 
-    if tensor.dtype in ("bfloat16", "complex32") or tensor.dtype in _FLOAT8:
-        return torch.from_numpy(bits.view(f"i{tensor.item_bytes}")).view(
-            getattr(torch, tensor.dtype)
-        )
-    values = decode(bits, tensor)
-    if values.dtype.kind not in "biufc":
+    if tensor.dtype in _DTYPES_NUMPY_LACKS:
+        integers = torch.from_numpy(bits.view(f"i{tensor.item_bytes}"))
+        return integers.view(getattr(torch, tensor.dtype))
+    array = decode(bits, tensor)
+    if not is_numeric(array):
         raise UnsupportedError(f"{tensor.name!r} holds {tensor.dtype} values, which torch lacks")
-    return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), copy=False))
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
