@@ -1,4 +1,4 @@
-"""show and diff."""
+"""The commands `show` and `diff`."""
 
 import math
 import sys
@@ -19,7 +19,7 @@ def _shape(shape: list[int]) -> str:
 
 
 def _names_column(index: int) -> int | None:
-    """A name is cut only on a screen: a pipe may be looking for it."""
+    """The column to cut to fit, which is none in a pipe: a script may look for a whole name."""
     return index if sys.stdout.isatty() else None
 
 
@@ -32,58 +32,79 @@ def _names_column(index: int) -> int | None:
 def show(spec: str, check: bool, as_json: bool) -> None:
     """Show a file's tensors and fields, or a tree's listing."""
     shown = options.store().show(spec, check=check)
-    output.json_lines([shown]) if as_json else _print(shown)
+    if as_json:
+        output.json_lines([shown])
+    else:
+        _print_summary(shown)
+        _print_contents(shown)
     output.finish(shown["problems"])
     if check and not as_json:
-        output.say(
-            f"checked {count(shown.get('checked', 0), 'tensor')}:"
-            " none has NaN or infinite values, or only zeros"
-        )
-        others = [tensor["name"] for tensor in shown.get("tensors", ()) if "nan" not in tensor]
-        others += [
-            n
-            for n, v in shown.get("fields", {}).items()
-            if isinstance(v, str) and v.startswith("<")
-        ]
-        if others:
-            output.say(f"not checked: {output.fit(', '.join(others), 300)}")
+        _report_check(shown)
 
 
-def _print(shown: dict[str, Any]) -> None:
-    tensors, entries = shown.get("tensors", []), shown.get("entries", [])
+def _print_summary(shown: dict[str, Any]) -> None:
     facts = [shown.get("format") or shown["kind"], show_size(shown["size"])]
-    facts += [count(len(tensors), "tensor")] if shown.get("format") else []
-    facts += [count(shown["rows"], "row")] if "rows" in shown else []
+    if shown.get("format"):
+        facts.append(count(len(shown["tensors"]), "tensor"))
+    if "rows" in shown:
+        facts.append(count(shown["rows"], "row"))
     output.line(f"{shown['name'] or '(no name)'}: {', '.join(facts)}")
     output.line(f"hash  {shown['hash']}")
     if shown["meta"]:
         output.line(output.fit(f"meta  {output.pairs(shown['meta'])}", 4 * output.columns()))
     for source in shown["from"]:
         output.line(f"from  {source['hash'][:12]}  {source['spec']}")
-    if fields := {
-        name: value for name, value in shown.get("fields", {}).items() if value is not None
-    }:
+
+
+def _print_contents(shown: dict[str, Any]) -> None:
+    """Print a file's fields and tensors or a tree's listing, and then what was not read."""
+    fields = []
+    for name, value in shown.get("fields", {}).items():
+        if value is not None:
+            fields.append((output.fit(name, 36), _value_text(value)[:199]))
+    if fields:
         output.line()
-        output.table(
-            ((output.fit(n, 36), output.pairs({"": v})[1:200]) for n, v in fields.items()), shrink=1
-        )
-    if tensors or entries:
+        output.table(fields, shrink=1)
+    if shown.get("tensors"):
         output.line()
-    rows = ((t["name"], t["dtype"], _shape(t["shape"]), show_size(t["size"])) for t in tensors)
-    output.table(rows, right=[3], shrink=_names_column(0))
-    listing = (
-        (e.get("hash", "link")[:12], show_size(e.get("size", 0)), _entry(e)) for e in entries
-    )
-    output.table(listing, right=[1])
+        output.table(map(_tensor_row, shown["tensors"]), right=[3], shrink=_names_column(0))
+    if shown.get("entries"):
+        output.line()
+        output.table(map(_entry_row, shown["entries"]), right=[1])
     if shown.get("unread"):
         output.line()
         output.line(f"not read: {output.fit('; '.join(shown['unread']), 300)}")
 
 
-def _entry(entry: dict[str, Any]) -> str:
-    return str(
-        entry["path"] + {"link": f" -> {entry.get('target')}", "tree": "/"}.get(entry["type"], "")
-    )
+def _value_text(value: Any) -> str:
+    """A field's value, written as a value in `meta` is."""
+    return output.pairs({"": value}).removeprefix("=")
+
+
+def _tensor_row(tensor: dict[str, Any]) -> tuple[str, ...]:
+    return tensor["name"], tensor["dtype"], _shape(tensor["shape"]), show_size(tensor["size"])
+
+
+def _entry_row(entry: dict[str, Any]) -> tuple[str, ...]:
+    path = entry["path"]
+    if entry["type"] == "link":
+        path += f" -> {entry.get('target')}"
+    elif entry["type"] == "tree":
+        path += "/"
+    return entry.get("hash", "link")[:12], show_size(entry.get("size", 0)), path
+
+
+def _report_check(shown: dict[str, Any]) -> None:
+    """Say that the check found nothing, and name what it could not look into."""
+    checked = count(shown.get("checked", 0), "tensor")
+    output.say(f"checked {checked}: none has NaN or infinite values, or only zeros")
+    unchecked = [tensor["name"] for tensor in shown.get("tensors", ()) if "nan" not in tensor]
+    for name, value in shown.get("fields", {}).items():
+        # An object that is not plain data is listed as "<its class and a digest>".
+        if isinstance(value, str) and value.startswith("<"):
+            unchecked.append(name)
+    if unchecked:
+        output.say(f"not checked: {output.fit(', '.join(unchecked), 300)}")
 
 
 @command("diff 'runs/gpt/checkpoints@{1}' runs/gpt/checkpoints")
@@ -99,55 +120,61 @@ def diff(old: str, new: str, as_json: bool) -> None:
     if as_json:
         output.json_lines(changes)
         return
-    moved = [c for c in changes if c["change"] == "changed" and c["what"] == "tensor"]
-    sizes = [float(change["relative"] or 0) for change in moved]
+    if not changes:
+        output.line("identical")
+        return
+    _print_changed_tensors([change for change in changes if _is_changed_tensor(change)])
+    for change in changes:
+        if change["change"] != "same" and not _is_changed_tensor(change):
+            output.line(_describe(change))
+    totals = Counter(change["change"] for change in changes if change["what"] == "tensor")
+    if totals:
+        counts = [f"{number:,} {kind}" for kind, number in totals.items()]
+        output.line("tensors: " + ", ".join(counts))
+
+
+def _is_changed_tensor(change: dict[str, Any]) -> bool:
+    return bool(change["what"] == "tensor" and change["change"] == "changed")
+
+
+def _print_changed_tensors(changes: list[dict[str, Any]]) -> None:
+    """Print a table of the tensors whose values changed, with bars scaled to the largest."""
+    if not changes:
+        return
+    sizes = [float(change["relative"] or 0) for change in changes]
     largest = max(filter(math.isfinite, sizes), default=0) or 1
-    rows = [("TENSOR", "CHANGED", "RELATIVE", "")] if moved else []
-    for change, size in zip(moved, sizes, strict=True):
-        cells = math.ceil(_BAR_CELLS * min(1, size / largest)) if size == size else 0
+    rows = [("TENSOR", "CHANGED", "RELATIVE", "")]
+    for change, size in zip(changes, sizes, strict=True):
+        cells = 0 if math.isnan(size) else math.ceil(_BAR_CELLS * min(1, size / largest))
         share = f"{change['share']:.1%}" if change["share"] >= 0.001 else "<0.1%"
         rows.append((change["name"], share, f"{size:.2e}", "#" * cells))
     output.table(rows, right=[1, 2], shrink=_names_column(0))
-    for change in changes:
-        if change["change"] != "same" and (change["what"], change["change"]) != (
-            "tensor",
-            "changed",
-        ):
-            output.line(_describe(change))
-    if tensors := Counter(change["change"] for change in changes if change["what"] == "tensor"):
-        output.line(
-            "tensors: " + ", ".join(f"{number:,} {kind}" for kind, number in tensors.items())
-        )
-    if not changes:
-        output.line("identical")
 
 
 def _describe(change: dict[str, Any]) -> str:
+    """One line for a change that the table of tensors does not show."""
     if change["change"] == "container":
         return "all tensors and values are equal; only the container differs"
-    if (change["what"], change["change"]) == ("file", "not compared"):
+    if change["what"] == "file" and change["change"] == "not compared":
         return "the files may differ in parts that were not compared"
+    sides = [_describe_side(change, "old"), _describe_side(change, "new")]
+    details = " -> ".join(side for side in sides if side is not None)
+    if change.get("relative") is not None:
+        details += f", relative change {float(change['relative']):.2e}"
+    return f"{change['change']:<8}  {change['name']}  ({details})"
+
+
+def _describe_side(change: dict[str, Any], side: str) -> str | None:
+    """What the "old" or the "new" side of a change is; None if it does not exist."""
     if change["what"] == "tensor":
-        sides = [
-            f"{change[f'{s}_dtype']} {_shape(change[f'{s}_shape'])}"
-            for s in ("old", "new")
-            if f"{s}_shape" in change
-        ]
-        sides[-1] += (
-            f", relative change {float(change['relative']):.2e}"
-            if change.get("relative") is not None
-            else ""
-        )
-    elif change["what"] == "field":
-        sides = [
-            output.fit(output.pairs({"": change[s]})[1:], 24)
-            for s in ("old", "new")
-            if change[s] is not None
-        ]
-    elif change["change"] == "changed" and change.get("old_type") != change.get("new_type"):
-        sides = [change["old_type"], change["new_type"]]
-    else:
-        sides = [
-            show_size(size) for s in ("old", "new") if (size := change[f"{s}_size"]) is not None
-        ]
-    return f"{change['change']:<8}  {change['name']}  ({' -> '.join(sides)})"
+        if f"{side}_shape" not in change:
+            return None
+        return f"{change[f'{side}_dtype']} {_shape(change[f'{side}_shape'])}"
+    if change["what"] == "field":
+        if change[side] is None:
+            return None
+        return output.fit(_value_text(change[side]), 24)
+    if change["change"] == "changed" and change.get("old_type") != change.get("new_type"):
+        return str(change[f"{side}_type"])
+    size = change[f"{side}_size"]
+    return None if size is None else show_size(size)

@@ -150,7 +150,7 @@ class Store:
         from runstow.store.tensors import show
 
         found = self._find(spec)
-        return self._fetching(lambda: show.show(self._root, found, check), found.node)
+        return self._fetching(lambda: show.show(self._root, found, check=check), found.node)
 
     def diff(self, old: str, new: str) -> list[dict[str, Any]]:
         """What `diff --json` prints. Equal content gives an empty list."""

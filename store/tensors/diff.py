@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,163 +18,226 @@ from runstow.store.tensors import values
 from runstow.store.tensors.formats import detect, remainder
 from runstow.store.tensors.formats.tensor import Contents, Tensor
 
+# One line of `diff --json`. Which keys it has depends on what changed.
 Change = dict[str, Any]
 
 
+class _File(NamedTuple):
+    """One of the two tensor files that are compared."""
+
+    source: Source
+    contents: Contents
+
+
+class _Difference(NamedTuple):
+    """How far two tensors of the same shape are apart."""
+
+    share: float  # The share of the elements that differ.
+    relative: float | None  # |new - old| / |old| over the finite ones; None if not numbers.
+
+
 def diff(root: Root, old: Node, new: Node) -> list[Change]:
-    """Each change has `what` (path, tensor, field or file), `name` and `change`."""
+    """List the changes. Each has `what` (path, tensor, field or file), `name` and `change`."""
     if old.hash == new.hash:
         return []
     if old.kind != new.kind:
         raise InputError("one is a file and the other a directory; name a file in it as SPEC//path")
     if old.kind == "tree":
-        return list(_paths(root, old, new, ""))
+        return list(_path_changes(root, old, new, path=""))
+    whole = {"what": "file", "name": new.name, "old_size": old.size, "new_size": new.size}
     with objects.open_blob(root, old.hash) as one, objects.open_blob(root, new.hash) as other:
-        before, after = detect.read_if_sound(one), detect.read_if_sound(other)
-        whole = {"what": "file", "name": new.name, "old_size": old.size, "new_size": new.size}
+        before = detect.read_if_sound(one)
+        after = detect.read_if_sound(other)
         if before is None or after is None:
             return [whole | {"change": "changed"}]
-        tensor_changes = list(_tensors(one, before, other, after))
-        held = [meta.to_json(detect.values_of(*side)) for side in ((one, before), (other, after))]
-        # A safetensors header's metadata is part of the container; a pickle's values are not.
-        pickled: list[dict[str, Any]] = [
-            fields if side.format == "torch" else {}
-            for fields, side in zip(held, (before, after), strict=True)
-        ]
-        value_changes = [*tensor_changes, *_fields(*pickled)]
-        verdict = _verdict({c["change"] for c in value_changes}, one, before, other, after)
-    changes = [*tensor_changes, *_fields(*held)]
+        return _file_changes(_File(one, before), _File(other, after), whole)
+
+
+def _file_changes(old: _File, new: _File, whole: Change) -> list[Change]:
+    """The changes between two tensor files. `whole` describes the files themselves."""
+    tensor_changes = list(_tensor_changes(old, new))
+    old_fields = meta.to_json(detect.values_of(old.source, old.contents))
+    new_fields = meta.to_json(detect.values_of(new.source, new.contents))
+    changes = [*tensor_changes, *_field_changes(old_fields, new_fields)]
+    # A safetensors header's metadata is part of the container; a pickle's values are not.
+    old_pickled = old_fields if old.contents.format == "torch" else {}
+    new_pickled = new_fields if new.contents.format == "torch" else {}
+    value_changes = [*tensor_changes, *_field_changes(old_pickled, new_pickled)]
+    verdict = _verdict({change["change"] for change in value_changes}, old, new)
     if verdict:
-        changes.append(whole | {"change": verdict, "formats": [before.format, after.format]})
+        formats = [old.contents.format, new.contents.format]
+        changes.append(whole | {"change": verdict, "formats": formats})
     return changes
 
 
-def _verdict(
-    found: set[str], one: Source, before: Contents, other: Source, after: Contents
-) -> str | None:
+def _verdict(found: set[str], old: _File, new: _File) -> str | None:
     """What there is to say of two files as wholes, beyond the kinds of change `found` in them.
 
     Names and fields are cut short for people to read, so that finding no change proves nothing.
     "container" needs the proof that all else is equal too.
     """
-    if remainder.digest_extras(one, before) != remainder.digest_extras(other, after):
+    if remainder.digest_extras(*old) != remainder.digest_extras(*new):
         return "not compared"
     if found - {"same", "not compared"}:
         return None
     if "not compared" in found:
         return "not compared"
-    if remainder.are_equal(remainder.read(one, before), remainder.read(other, after)):
+    if remainder.are_equal(remainder.read(*old), remainder.read(*new)):
         return "container"
     return "not compared"
 
 
-def _paths(root: Root, old: Node | None, new: Node | None, path: str) -> Iterator[Change]:
+def _path_changes(root: Root, old: Node | None, new: Node | None, path: str) -> Iterator[Change]:
+    """The changes at `path` and below it. A node is None in a tree that lacks the path."""
     if old == new:
         return
     if path.count("/") > MAX_DEPTH:
         raise InputError("a tree is nested past the limit")
-    before, after = (
-        {n.name: n for n in objects.read_tree(root, side.hash)}
-        if side and side.type == "tree"
-        else {}
-        for side in (old, new)
-    )
+    old_children = _children(root, old)
+    new_children = _children(root, new)
     # A folder counts as itself only where it is empty.
-    was, now = (
-        None if side is None or inner else side for side, inner in ((old, before), (new, after))
-    )
-    if path and (was or now) and not (old and new and old.type == new.type == "tree"):
-        change = "added" if not was else "removed" if not now else "changed"
-        sizes: Change = {"old_size": was and was.size, "new_size": now and now.size}
-        sizes |= {
-            f"{n}_type": f"link to {s.target}" if s.target else s.type
-            for n, s in (("old", was), ("new", now))
-            if s
-        }
-        yield {"what": "path", "name": path, "change": change} | sizes
-    for name in sorted(before.keys() | after.keys()):
-        yield from _paths(
-            root, before.get(name), after.get(name), f"{path}/{name}".removeprefix("/")
-        )
+    old_leaf = None if old_children else old
+    new_leaf = None if new_children else new
+    are_both_trees = old and new and old.type == new.type == "tree"
+    if path and (old_leaf or new_leaf) and not are_both_trees:
+        yield _leaf_change(path, old_leaf, new_leaf)
+    for name in sorted(old_children.keys() | new_children.keys()):
+        child_path = f"{path}/{name}".removeprefix("/")
+        yield from _path_changes(root, old_children.get(name), new_children.get(name), child_path)
 
 
-def _tensors(one: Source, before: Contents, other: Source, after: Contents) -> Iterator[Change]:
-    old, new = ({tensor.name: tensor for tensor in side.tensors} for side in (before, after))
-    if len(old) == len(new) == 1 and "npy" in (before.format, after.format):
-        old = dict(zip(new, old.values(), strict=True))  # an .npy's array has no name
+def _children(root: Root, node: Node | None) -> dict[str, Node]:
+    if node is None or node.type != "tree":
+        return {}
+    return {child.name: child for child in objects.read_tree(root, node.hash)}
+
+
+def _leaf_change(path: str, old: Node | None, new: Node | None) -> Change:
+    change: Change = {"what": "path", "name": path, "change": "changed"}
+    if old is None:
+        change["change"] = "added"
+    elif new is None:
+        change["change"] = "removed"
+    change["old_size"] = old.size if old else None
+    change["new_size"] = new.size if new else None
+    for side, node in (("old", old), ("new", new)):
+        if node is not None:
+            change[f"{side}_type"] = f"link to {node.target}" if node.target else node.type
+    return change
+
+
+def _tensor_changes(old_file: _File, new_file: _File) -> Iterator[Change]:
+    """A change for each tensor in either file, even if it is "same"."""
+    old_tensors = {tensor.name: tensor for tensor in old_file.contents.tensors}
+    new_tensors = {tensor.name: tensor for tensor in new_file.contents.tensors}
+    formats = (old_file.contents.format, new_file.contents.format)
+    if len(old_tensors) == len(new_tensors) == 1 and "npy" in formats:
+        # An .npy's array has no name, so it matches the other file's only tensor.
+        old_tensors = dict(zip(new_tensors, old_tensors.values(), strict=True))
 
     def compare(name: str) -> Change:
-        was, now = old.get(name), new.get(name)
+        old = old_tensors.get(name)
+        new = new_tensors.get(name)
         change: Change = {"what": "tensor", "name": name}
-        for side, tensor in (("old", was), ("new", now)):
-            change |= (
-                {f"{side}_dtype": tensor.dtype, f"{side}_shape": list(tensor.shape)}
-                if tensor
-                else {}
-            )
-        if not was or not now:
-            return change | {"change": "removed" if was else "added"}
-        if was.shape != now.shape:
+        for side, tensor in (("old", old), ("new", new)):
+            if tensor is not None:
+                change[f"{side}_dtype"] = tensor.dtype
+                change[f"{side}_shape"] = list(tensor.shape)
+        if old is None:
+            return change | {"change": "added"}
+        if new is None:
+            return change | {"change": "removed"}
+        if old.shape != new.shape:
             return change | {"change": "reshaped"}
-        if not (values.is_readable(was) and values.is_readable(now)):
+        if not (values.is_readable(old) and values.is_readable(new)):
             return change | {"change": "not compared"}
-        share, relative = _measure(one, was, other, now)
-        kind = "retyped" if was.dtype != now.dtype else "changed" if share else "same"
+        share, relative = _measure(old_file.source, old, new_file.source, new)
+        if old.dtype != new.dtype:
+            kind = "retyped"
+        elif share:
+            kind = "changed"
+        else:
+            kind = "same"
         return change | {"change": kind, "share": share, "relative": meta.to_json(relative)}
 
-    return threads.in_parallel(compare, old | new, threads.cores())
+    return threads.in_parallel(compare, old_tensors | new_tensors, threads.cores())
 
 
-def _measure(one: Source, was: Tensor, other: Source, now: Tensor) -> tuple[float, float | None]:
-    """The share of elements that differ, and |new - old| / |old| over the finite ones."""
-    readers, changed, moved, norm = (
-        (values.Reader(one, was), values.Reader(other, now)),
-        0,
-        0.0,
-        0.0,
-    )
+def _measure(old_source: Source, old: Tensor, new_source: Source, new: Tensor) -> _Difference:
+    """Read two tensors side by side, and add up how they differ."""
+    old_reader = values.Reader(old_source, old)
+    new_reader = values.Reader(new_source, new)
+    changed = 0
+    step_squares = 0.0
+    old_squares = 0.0
     is_numeric = True
     with np.errstate(all="ignore"):
-        for box in values.boxes(was, now.item_bytes):
-            old_bits, new_bits = (reader.bits(box).reshape(-1) for reader in readers)
-            old, new = values.decode(old_bits, was), values.decode(new_bits, now)
-            is_numeric = old.dtype.kind in "biufc" and new.dtype.kind in "biufc"
-            if was.dtype == now.dtype:
+        for box in values.boxes(old, new.item_bytes):
+            old_bits = old_reader.bits(box).reshape(-1)
+            new_bits = new_reader.bits(box).reshape(-1)
+            before = values.decode(old_bits, old)
+            after = values.decode(new_bits, new)
+            is_numeric = values.is_numeric(before) and values.is_numeric(after)
+            if old.dtype == new.dtype:
                 changed += int(np.count_nonzero(old_bits != new_bits))
             elif is_numeric:
-                changed += int(np.count_nonzero((old != new) & ((old == old) | (new == new))))
+                are_both_nan = np.isnan(before) & np.isnan(after)
+                changed += int(np.count_nonzero((before != after) & ~are_both_nan))
             else:
-                changed += old.size
+                changed += before.size
             if is_numeric:
-                wide = np.complex128 if "c" in (old.dtype.kind, new.dtype.kind) else np.float64
-                base = old.astype(wide)
-                step = new.astype(wide) - base
-                if not np.isfinite(step).all():
-                    moved += math.inf if (np.isfinite(old) != np.isfinite(new)).any() else 0
-                    base, step = base[np.isfinite(step)], step[np.isfinite(step)]
-                moved, norm = moved + _squares(step), norm + _squares(base)
-    relative = math.sqrt(moved / norm) if norm else math.inf if moved else 0.0
-    return changed / max(1, was.elements), relative if is_numeric else None
+                box_step_squares, box_old_squares = _squared_norms(before, after)
+                step_squares += box_step_squares
+                old_squares += box_old_squares
+    share = changed / max(1, old.elements)
+    if not is_numeric:
+        return _Difference(share, relative=None)
+    if not old_squares:
+        return _Difference(share, relative=math.inf if step_squares else 0.0)
+    return _Difference(share, relative=math.sqrt(step_squares / old_squares))
 
 
-def _squares(numbers: np.ndarray) -> float:
+def _squared_norms(old: np.ndarray, new: np.ndarray) -> tuple[float, float]:
+    """|new - old| and |old|, both squared, over the elements whose difference is finite.
+
+    The first is infinite if an element is finite on one side only.
+    """
+    wide = np.complex128 if "c" in (old.dtype.kind, new.dtype.kind) else np.float64
+    base = old.astype(wide)
+    step = new.astype(wide)
+    step -= base
+    step_squares = _sum_of_squares(step)
+    # A finite sum shows that every element is finite, which saves a pass over them.
+    if math.isfinite(step_squares):
+        return step_squares, _sum_of_squares(base)
+    is_finite = np.isfinite(step)
+    if (np.isfinite(old) != np.isfinite(new)).any():
+        step_squares = math.inf
+    else:
+        step_squares = _sum_of_squares(step[is_finite])
+    return step_squares, _sum_of_squares(base[is_finite])
+
+
+def _sum_of_squares(numbers: np.ndarray) -> float:
     parts = numbers.view(np.float64)
-    return float(np.einsum("i,i", parts, parts))  # not dot, whose threads would compete with ours
+    # np.dot is avoided, because its threads would compete with ours.
+    return float(np.einsum("i,i", parts, parts))
 
 
-def _spelled(value: Any) -> str:
-    """Unlike ==, the text tells 1 from 1.0 and True, and 0.0 from -0.0."""
+def _as_text(value: Any) -> str:
+    """A value's JSON, which unlike == tells 1 from 1.0 and True, and 0.0 from -0.0."""
     return json.dumps(value, sort_keys=True)
 
 
-def _fields(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
+def _field_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
     for name in old | new:
-        if name not in old or name not in new or _spelled(old[name]) != _spelled(new[name]):
-            change = "added" if name not in old else "removed" if name not in new else "changed"
-            yield {
-                "what": "field",
-                "name": name,
-                "change": change,
-                "old": old.get(name),
-                "new": new.get(name),
-            }
+        if name not in old:
+            kind = "added"
+        elif name not in new:
+            kind = "removed"
+        elif _as_text(old[name]) != _as_text(new[name]):
+            kind = "changed"
+        else:
+            continue
+        sides = {"old": old.get(name), "new": new.get(name)}
+        yield {"what": "field", "name": name, "change": kind} | sides

@@ -1,6 +1,6 @@
 """`show`: what a stored file or tree holds."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,16 @@ from runstow.store.tensors.formats.tensor import Contents, Tensor
 from runstow.store.tensors.formats.zips import NotOneZipError
 
 
-def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
+class _Flaws(NamedTuple):
+    """What `--check` found in a tensor's values. The names are those of the JSON fields."""
+
+    nan: int
+    inf: int
+    all_zero: bool
+
+
+def show(root: Root, found: Found, *, check: bool) -> dict[str, Any]:
+    """What `show --json` prints. With `check`, all values are read too."""
     node = found.node
     shown: dict[str, Any] = {
         "hash": node.hash,
@@ -25,34 +34,49 @@ def show(root: Root, found: Found, check: bool) -> dict[str, Any]:
         "name": node.name,
         "size": node.size,
     }
-    if found.entry:
-        record = found.entry.record
-    else:
-        own = (h.entry.to_json() for _, h in search.holders(root, {node.hash}))
-        record = next((record for record in own if record.get("from")), {})
-    shown |= {"meta": record.get("meta", {}), "from": record.get("from", [])}
+    record = _record(root, found)
+    shown["meta"] = record.get("meta", {})
+    shown["from"] = record.get("from", [])
     if node.kind == "file":
         with objects.open_blob(root, node.hash) as source:
-            return shown | _file(source, check)
-    shown |= {"entries": [], "problems": [], "checked": 0, "unread": []}
-    for path, member in objects.walk(root, node.hash):
-        if member.type != "tree" or not member.size:
-            facts = (
-                {"target": member.target}
-                if member.target
-                else {"hash": member.hash, "size": member.size}
-            )
-            shown["entries"].append({"path": path, "type": member.type} | facts)
+            return shown | describe_file(source, check=check)
+    return shown | _describe_tree(root, node.hash, check=check)
+
+
+def _record(root: Root, found: Found) -> dict[str, Any]:
+    """The record of the entry that was named, or else of any that says where it came from."""
+    if found.entry:
+        return found.entry.record
+    for _, holder in search.holders(root, {found.node.hash}):
+        record = holder.entry.to_json()
+        if record.get("from"):
+            return record
+    return {}
+
+
+def _describe_tree(root: Root, digest: str, *, check: bool) -> dict[str, Any]:
+    """A tree's files, links and empty folders, and with `check` the problems in its files."""
+    entries = []
+    problems = []
+    unread = []
+    checked = 0
+    for path, member in objects.walk(root, digest):
+        entry: dict[str, Any] = {"path": path, "type": member.type}
+        if member.target:
+            entries.append(entry | {"target": member.target})
+        elif member.type != "tree" or not member.size:
+            entries.append(entry | {"hash": member.hash, "size": member.size})
         if check and member.kind == "file":
             with objects.open_blob(root, member.hash) as source:
-                inner = _file(source, True)
-            shown["problems"] += [f"{path}: {text}" for text in inner["problems"]]
-            shown["unread"] += [f"{path}: {text}" for text in inner.get("unread", ())]
-            shown["checked"] += inner.get("checked", 0)
-    return shown
+                inner = describe_file(source, check=True)
+            problems += [f"{path}: {text}" for text in inner["problems"]]
+            unread += [f"{path}: {text}" for text in inner.get("unread", ())]
+            checked += inner.get("checked", 0)
+    return {"entries": entries, "problems": problems, "checked": checked, "unread": unread}
 
 
-def _file(source: Source, check: bool) -> dict[str, Any]:
+def describe_file(source: Source, *, check: bool) -> dict[str, Any]:
+    """A file's format, tensors and fields, and with `check` the problems in its values."""
     try:
         contents = detect.read(source)
     except NotOneZipError as error:
@@ -61,27 +85,44 @@ def _file(source: Source, check: bool) -> dict[str, Any]:
         return {"format": None, "problems": [f"its tensors can't be read: {error}"]}
     if contents is None:
         return {"format": None, "problems": []}
-    tensors, problems = [], []
+    tensors = []
+    problems = []
+    checked = 0
     for tensor in contents.tensors:
-        facts = {"name": tensor.name, "dtype": tensor.dtype, "shape": list(tensor.shape)}
-        flaws = _flaws(source, tensor) if check else {}
-        tensors.append(facts | {"size": tensor.value_bytes} | flaws)
-        if flaws.get("nan") or flaws.get("inf"):
-            problems.append(
-                f"{tensor.name} has {flaws['nan']:,} NaN and {flaws['inf']:,} infinite values"
-            )
-        elif flaws.get("all_zero"):
-            problems.append(f"{tensor.name} is all zeros")
+        facts: dict[str, Any] = {
+            "name": tensor.name,
+            "dtype": tensor.dtype,
+            "shape": list(tensor.shape),
+            "size": tensor.value_bytes,
+        }
+        flaws = _flaws(source, tensor) if check else None
+        if flaws is not None:
+            checked += 1
+            facts |= flaws._asdict()
+            if flaws.nan or flaws.inf:
+                found = f"{flaws.nan:,} NaN and {flaws.inf:,} infinite values"
+                problems.append(f"{tensor.name} has {found}")
+            elif flaws.all_zero:
+                problems.append(f"{tensor.name} is all zeros")
+        tensors.append(facts)
     shown = {
         "format": contents.format,
         "tensors": tensors,
         "fields": meta.to_json(detect.values_of(source, contents)),
         "unread": _unread(contents),
     }
-    fields = [t for t in contents.tensors if t.name != "_metadata" and t.shape]
-    if contents.format == "npz" and fields and any(t.name == "_metadata" for t in contents.tensors):
-        shown["rows"] = min(tensor.shape[0] for tensor in fields)
-    return shown | {"problems": problems, "checked": sum("nan" in facts for facts in tensors)}
+    rows = _census_rows(contents)
+    if rows is not None:
+        shown["rows"] = rows
+    return shown | {"problems": problems, "checked": checked}
+
+
+def _census_rows(contents: Contents) -> int | None:
+    """The number of rows in a census, which is an .npz with `_metadata`; None for other files."""
+    if contents.format != "npz" or all(tensor.name != "_metadata" for tensor in contents.tensors):
+        return None
+    fields = [tensor for tensor in contents.tensors if tensor.name != "_metadata" and tensor.shape]
+    return min((tensor.shape[0] for tensor in fields), default=None)
 
 
 def _unread(contents: Contents) -> list[str]:
@@ -92,16 +133,20 @@ def _unread(contents: Contents) -> list[str]:
     return parts
 
 
-def _flaws(source: Source, tensor: Tensor) -> dict[str, Any]:
+def _flaws(source: Source, tensor: Tensor) -> _Flaws | None:
+    """Read all of a tensor's values. None means that they can't be read, or are not numbers."""
     if not values.is_readable(tensor):
-        return {}
-    reader, nan, infinite, is_zero = values.Reader(source, tensor), 0, 0, bool(tensor.elements)
+        return None
+    reader = values.Reader(source, tensor)
+    nan = 0
+    infinite = 0
+    is_zero = tensor.elements > 0
     for box in values.boxes(tensor):
         numbers = values.decode(reader.bits(box), tensor)
-        if numbers.dtype.kind not in "biufc":
-            return {}
+        if not values.is_numeric(numbers):
+            return None
         is_zero = is_zero and not numbers.any()
         if numbers.dtype.kind in "fc" and not np.isfinite(numbers).all():
             nan += int(np.count_nonzero(np.isnan(numbers)))
             infinite += int(np.count_nonzero(np.isinf(numbers)))
-    return {"nan": nan, "inf": infinite, "all_zero": is_zero}
+    return _Flaws(nan=nan, inf=infinite, all_zero=is_zero)

@@ -99,7 +99,7 @@ def _tensor_file(path):
         write(path, data)
         detect.damage(str(path))
         with open_file(str(path)) as source:
-            show._file(source, check=True)
+            show.describe_file(source, check=True)
             contents = detect.read_if_sound(source)
             if contents:
                 remainder.read(source, contents)
@@ -109,7 +109,8 @@ def _tensor_file(path):
 
 
 def test_npy_npz_and_safetensors(in_memory):
-    np.savez_compressed(packed := io.BytesIO(), a=np.zeros((3, 2), order="F"))
+    packed = io.BytesIO()
+    np.savez_compressed(packed, a=np.zeros((3, 2), order="F"))
     arrays = [np.ones((2, 3), ">f4", order="F"), np.zeros(2, "i2,S3"), np.float16(1)]
     _fuzz(list(map(scenes.npy, arrays)), _tensor_file(in_memory / "f.npy"))
     _fuzz([packed.getvalue(), scenes.extractors_npz(2)], _tensor_file(in_memory / "f.npz"))
@@ -126,11 +127,14 @@ def test_torch_zips_and_their_pickles(in_memory, torch):
         "q": torch.quantize_per_tensor(torch.ones(3), 1, 0, torch.quint4x2),
     }
     state["a"].tag = torch.nn.Linear(1, 1).state_dict()
-    _fuzz([whole := scenes.torch_bytes(state)], parse := _tensor_file(in_memory / "f.pt"))
+    whole = scenes.torch_bytes(state)
+    parse = _tensor_file(in_memory / "f.pt")
+    _fuzz([whole], parse)
     archive = zipfile.ZipFile(io.BytesIO(whole))
 
     def parse_with_right_crcs(data):
-        with zipfile.ZipFile(out := io.BytesIO(), "w") as rebuilt:
+        out = io.BytesIO()
+        with zipfile.ZipFile(out, "w") as rebuilt:
             for name in archive.namelist():
                 rebuilt.writestr(name, data if name.endswith(".pkl") else archive.read(name))
         parse(out.getvalue())

@@ -12,7 +12,8 @@ GRID = np.arange(24_000, dtype="f4").reshape(40, 30, 20)
 
 
 def _npz(saver, **arrays):
-    saver(out := io.BytesIO(), **arrays)
+    out = io.BytesIO()
+    saver(out, **arrays)
     return out.getvalue()
 
 
@@ -87,7 +88,8 @@ def test_show_checks_values_and_lists_trees(store):
         save({"ok": GRID, "bad": np.array([np.nan, np.inf, 1]), "dead": np.zeros(3)}),
     )
     write("d/l.npz", scenes.extractors_npz(7))
-    cli("put", "d", "--ref", "d", "--from", source := put(store, b"input"))
+    source = put(store, b"input")
+    cli("put", "d", "--ref", "d", "--from", source)
     assert "7 rows" in cli("show", "d//l.npz").out
     for spec in ("d", store.hash("d")):
         assert f"from  {source[:12]}" in cli("show", spec).out
