@@ -175,8 +175,8 @@ def _measure(old_source: Source, old: Tensor, new_source: Source, new: Tensor) -
         for box in values.boxes(old, new.item_bytes):
             old_bits = old_reader.bits(box).reshape(-1)
             new_bits = new_reader.bits(box).reshape(-1)
-            before = values.decode(old_bits, old)
-            after = values.decode(new_bits, new)
+            before = values.decode_wide(old_bits, old)
+            after = values.decode_wide(new_bits, new)
             is_numeric = values.is_numeric(before) and values.is_numeric(after)
             if old.dtype == new.dtype:
                 changed += int(np.count_nonzero(old_bits != new_bits))
@@ -203,9 +203,8 @@ def _squared_norms(old: np.ndarray, new: np.ndarray) -> tuple[float, float]:
     The first is infinite if an element is finite on one side only.
     """
     wide = np.complex128 if "c" in (old.dtype.kind, new.dtype.kind) else np.float64
-    base = old.astype(wide)
-    step = new.astype(wide)
-    step -= base
+    base = old.astype(wide, copy=False)
+    step = new.astype(wide, copy=False) - base
     step_squares = _sum_of_squares(step)
     # A finite sum shows that every element is finite, which saves a pass over them.
     if math.isfinite(step_squares):

@@ -144,13 +144,20 @@ def decode(bits: np.ndarray, tensor: Tensor) -> np.ndarray:
     return as_numpy(bits, tensor.dtype)
 
 
+def decode_wide(bits: np.ndarray, tensor: Tensor) -> np.ndarray:
+    """Like `decode`, for sums in float64: bfloat16 goes there in one cast instead of two."""
+    if tensor.dtype == "bfloat16":
+        return np.asarray(bits.view(ml_dtypes.bfloat16), np.float64)
+    return decode(bits, tensor)
+
+
 def as_numpy(bits: np.ndarray, dtype: str) -> np.ndarray:
     """The values that `bits` stand for, in one of numpy's own dtypes.
 
     numpy lacks bfloat16, the 8-bit floats and complex32. They are widened, which is exact.
     """
     if dtype == "bfloat16":
-        return bits.view(ml_dtypes.bfloat16).astype(np.float32)
+        return np.asarray(bits.view(ml_dtypes.bfloat16), np.float32)
     if dtype in FLOAT8_DTYPES:
         return np.asarray(_float8_values(dtype)[bits])
     if dtype == "complex32":
@@ -163,7 +170,7 @@ def as_numpy(bits: np.ndarray, dtype: str) -> np.ndarray:
 def _float8_values(dtype: str) -> np.ndarray:
     """All 256 values of an 8-bit float. A look-up is about three times as fast as the cast."""
     codes = np.arange(256, dtype=np.uint8)
-    return codes.view(getattr(ml_dtypes, dtype)).astype(np.float32)
+    return np.asarray(codes.view(getattr(ml_dtypes, dtype)), np.float32)
 
 
 def choose(source: Source, spec: str, name: str | None) -> Tensor:
