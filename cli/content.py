@@ -1,6 +1,7 @@
-"""put, resolve, cat and get."""
+"""The commands `put`, `resolve`, `cat` and `get`."""
 
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -38,7 +39,10 @@ def put(
         digest = options.store().put(
             source, ref, message=message, meta=dict(meta), name=name, made_from=inputs
         )
-    output.json_lines([{"hash": digest, "ref": ref}]) if as_json else output.line(digest)
+    if as_json:
+        output.json_lines([{"hash": digest, "ref": ref}])
+    else:
+        output.line(digest)
 
 
 @command(
@@ -63,15 +67,22 @@ def resolve(spec: str, hash_only: bool, verify: bool, as_json: bool) -> None:
     """
     store = options.store()
     if hash_only and not verify:
-        digest, path = store.hash(spec), None
+        result = {"hash": store.hash(spec)}
     else:
-        view = store.resolve(spec, verify=verify)
-        # Asking again could meet a ref that has moved on.
-        digest, path = view.parent.name if len(view.parent.name) == 64 else view.name, str(view)
+        path = store.resolve(spec, verify=verify)
+        result = {"hash": _hash_in(path)}
+        if not hash_only:
+            result["path"] = str(path)
     if as_json:
-        output.json_lines([{"hash": digest} | ({} if hash_only else {"path": path})])
+        output.json_lines([result])
     else:
-        output.path(digest if hash_only or path is None else path)
+        output.path(result["hash" if hash_only else "path"])
+
+
+def _hash_in(path: Path) -> str:
+    """The hash of a resolved path. Asking the store again could meet a ref that has moved on."""
+    is_view = len(path.parent.name) == 64  # else it is the blob itself, in a read-only store
+    return path.parent.name if is_view else path.name
 
 
 @command("cat runs/gpt/metrics.csv | tail")

@@ -1,4 +1,4 @@
-"""ls, log, tag, rm and which."""
+"""The commands `ls`, `log`, `tag`, `rm` and `which`."""
 
 import itertools
 import sys
@@ -19,6 +19,7 @@ _ROWS_AT_ONCE = 2000
 
 @contextmanager
 def _attention_if_warned() -> Iterator[None]:
+    """Print warnings after the listing, and then end with exit status 3."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield
     for warning in caught or ():
@@ -39,11 +40,7 @@ def ls(prefix: str, unnamed: bool, as_json: bool) -> None:
         if as_json:
             output.json_lines(entry.to_json() for entry in heads)
         else:
-            rows = (
-                (f"{e.hash:.12}", show_size(e.size or 0), output.local_time(e.time)[:16], _label(e))
-                for e in heads
-            )
-            output.table(rows, right=[1], shrink=3 if sys.stdout.isatty() else None)
+            output.table(map(_ls_row, heads), right=[1], shrink=output.on_screen(3))
         for one, other in itertools.pairwise(heads):
             if one.ref == other.ref:
                 warnings.warn(
@@ -52,8 +49,10 @@ def ls(prefix: str, unnamed: bool, as_json: bool) -> None:
                 )
 
 
-def _label(entry: Entry) -> str:
-    return f"(no ref) {entry.name}" if entry.ref.startswith("/") else entry.ref
+def _ls_row(entry: Entry) -> list[str]:
+    to_the_minute = output.local_time(entry.time).rpartition(":")[0]
+    label = f"(no ref) {entry.name}" if entry.ref.startswith("/") else entry.ref
+    return [f"{entry.hash:.12}", show_size(entry.size or 0), to_the_minute, label]
 
 
 @command("log runs/gpt/checkpoints -n 10", "log gpt/best --json | jq .meta")
@@ -64,33 +63,36 @@ def _label(entry: Entry) -> str:
 @json_option
 def log(name: str, limit: int | None, as_json: bool) -> None:
     """Show a ref's history, newest first."""
+    store = options.store()
     with _attention_if_warned():
-        store = options.store()
         entries = itertools.islice(api.history(store, name), limit)
         if as_json:
             output.json_lines(entry.to_json() for entry in entries)
+            return
         numbered = enumerate(entries)
-        for page in iter(lambda: list(itertools.islice(numbered, _ROWS_AT_ONCE)), []):
-            has_hosts = any(entry.store != store._root.id for _, entry in page)
-            output.table(
-                (_row(index, entry, has_hosts) for index, entry in page),
-                right=[3],
-                shrink=4 if sys.stdout.isatty() else None,
-            )
+        # A page at a time, so that a long history starts printing at once.
+        while page := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
+            has_hosts = any(entry.store != api.id_of(store) for _, entry in page)
+            rows = [_log_row(index, entry, with_host=has_hosts) for index, entry in page]
+            output.table(rows, right=[3], shrink=output.on_screen(4))
 
 
-def _row(index: int, entry: Entry, with_host: bool) -> list[str]:
-    meta = entry.to_json()["meta"]
-    notes = [
-        f"[{entry.host}]" if with_host else "",
-        "(expired)" if entry.expired else "",
-        "(tag)" if entry.op == "tag" else "",
-        "(partial)" if meta.get("partial") is True else "",
-        entry.message,
-        output.pairs({key: value for key, value in meta.items() if key != "partial"}),
-    ]
-    content = [f"{entry.hash:.12}", show_size(entry.size or 0)] if entry.hash else ["removed", ""]
-    return [f"@{{{index}}}", output.local_time(entry.time), *content, " ".join(filter(None, notes))]
+def _log_row(index: int, entry: Entry, *, with_host: bool) -> list[str]:
+    meta = dict(entry.to_json()["meta"])
+    notes = []
+    if with_host:
+        notes.append(f"[{entry.host}]")
+    if entry.expired:
+        notes.append("(expired)")
+    if entry.op == "tag":
+        notes.append("(tag)")
+    if meta.pop("partial", None) is True:
+        notes.append("(partial)")
+    notes += filter(None, [entry.message, output.pairs(meta)])
+    content = ["removed", ""]
+    if entry.hash:
+        content = [f"{entry.hash:.12}", show_size(entry.size or 0)]
+    return [f"@{{{index}}}", output.local_time(entry.time), *content, " ".join(notes)]
 
 
 @command("tag gpt/best 'runs/gpt/checkpoints@{step=1200}'", "tag prod gpt/best --expect 9f2c41d7")
@@ -124,15 +126,14 @@ def which(what: str, as_json: bool) -> None:
     holders = options.store().which(what)
     if not holders:
         raise NotFoundError(f"no ref holds {what}, or ever did")
-    if as_json:
-        output.json_lines(
-            h.entry.to_json() | {"spec": h.spec, "path": h.path, "head": h.is_head} for h in holders
-        )
-    else:
-        states = (
-            "expired" if h.entry.expired else "holds" if h.is_head else "held" for h in holders
-        )
-        output.table(
-            (s, output.local_time(h.entry.time), h.spec)
-            for s, h in zip(states, holders, strict=True)
-        )
+    rows = []
+    for holder in holders:
+        if as_json:
+            place = {"spec": holder.spec, "path": holder.path, "head": holder.is_head}
+            output.json_lines([holder.entry.to_json() | place])
+            continue
+        state = "holds" if holder.is_head else "held"
+        if holder.entry.expired:
+            state = "expired"
+        rows.append([state, output.local_time(holder.entry.time), holder.spec])
+    output.table(rows)

@@ -12,43 +12,52 @@ from runstow.cli import output
 from runstow.cli.options import store_option
 from runstow.store.errors import describe
 
+# For each section of the help, its commands and the module that has each.
 _SECTIONS = {
-    "Store and find": {"content": "put resolve cat get", "history": "ls log tag rm which"},
-    "Recover": {"recovery": "recover finalize repairs undo", "run": "run", "status": "status"},
-    "Look inside": {"tensors": "show diff"},
-    "Keep up": {"upkeep": "verify gc pack init", "remotes": "push pull remote"},
-    "Agent and tools": {"agent": "agent service unwatch", "sampling": "sample-tokens"},
+    "Store and find": {
+        **dict.fromkeys(["put", "resolve", "cat", "get"], "content"),
+        **dict.fromkeys(["ls", "log", "tag", "rm", "which"], "history"),
+    },
+    "Recover": {
+        **dict.fromkeys(["recover", "finalize"], "recovery"),
+        "run": "run",
+        **dict.fromkeys(["repairs", "undo"], "recovery"),
+        "status": "status",
+    },
+    "Look inside": dict.fromkeys(["show", "diff"], "tensors"),
+    "Keep up": {
+        **dict.fromkeys(["verify", "gc", "pack", "init"], "upkeep"),
+        **dict.fromkeys(["push", "pull", "remote"], "remotes"),
+    },
+    "Agent and tools": {
+        "agent": "agent",
+        **dict.fromkeys(["service", "unwatch"], "service"),
+        "sample-tokens": "sampling",
+    },
 }
-_MODULES = {
-    name: module
-    for part in _SECTIONS.values()
-    for module, names in part.items()
-    for name in names.split()
-}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 
 
 class _Commands(click.Group):
+    """runstow's commands, each of which is imported when it is used."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _MODULES:
-            return None
-        module = importlib.import_module(f"runstow.cli.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, cmd_name.replace("-", "_"))
-        return command
+        return _load(cmd_name) if cmd_name in _MODULES else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, part in _SECTIONS.items():
-            commands = {
-                name: self.get_command(ctx, name)
-                for names in part.values()
-                for name in names.split()
-            }
+        for title, names in _SECTIONS.items():
+            rows = [(name.ljust(13), _load(name).get_short_help_str(62)) for name in names]
             with formatter.section(title):
-                formatter.write_dl(
-                    [(n.ljust(13), c.get_short_help_str(62)) for n, c in commands.items() if c]
-                )
+                formatter.write_dl(rows)
+
+
+def _load(name: str) -> click.Command:
+    module = importlib.import_module(f"runstow.cli.{_MODULES[name]}")
+    command: click.Command = getattr(module, name.replace("-", "_"))
+    return command
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -64,11 +73,13 @@ def runstow() -> None:
 
 def main() -> None:
     # OpenBLAS would start a thread for each core, and nothing here multiplies matrices.
+    # A job under `run` would inherit the setting, so there it is left alone.
     if "run" not in sys.argv:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     warnings.showwarning = lambda message, *_, **__: output.say(f"warning: {message}")
     try:
-        with runstow.make_context("runstow", _arguments()) as context:
+        _complete_if_asked()
+        with runstow.make_context("runstow", sys.argv[1:]) as context:
             runstow.invoke(context)
         sys.stdout.flush()
         sys.exit(0)
@@ -89,12 +100,15 @@ def main() -> None:
         if os.environ.get("RUNSTOW_TRACEBACK"):
             raise
         output.say(f"runstow: {describe(error)}")
-        os._exit(1) if output.is_stuck() else sys.exit(1)
+        if output.is_stuck():
+            os._exit(1)
+        sys.exit(1)
 
 
-def _arguments() -> list[str]:
-    if instruction := os.environ.get("_RUNSTOW_COMPLETE"):
+def _complete_if_asked() -> None:
+    """Answer a shell that asks for completions, and exit."""
+    instruction = os.environ.get("_RUNSTOW_COMPLETE")
+    if instruction:
         from click.shell_completion import shell_complete
 
         sys.exit(shell_complete(runstow, {}, "runstow", "_RUNSTOW_COMPLETE", instruction))
-    return sys.argv[1:]

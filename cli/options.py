@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from runstow.store import Store
 from runstow.store.errors import InputError, RunstowError
-from runstow.store.history import meta, refs
-from runstow.store.repository import Repository
 from runstow.store.system.text import parse_duration, parse_size
+
+# `resolve` loads this module, and its start-up time has no room for the inner interface.
+if TYPE_CHECKING:
+    from runstow.store.repository import Repository
 
 
 def _note_store(context: click.Context, _: click.Parameter, value: str | None) -> None:
@@ -41,19 +43,28 @@ def store() -> Store:
     return Store(store_path())
 
 
-def root() -> Repository:
+def root() -> "Repository":
+    from runstow.store.repository import Repository
+
     return Repository(store_path())
 
 
 def command(*examples: str, **settings: Any) -> Callable[[Callable[..., Any]], click.Command]:
     """A command that takes --store, and whose help ends with examples."""
     epilog = "\b\nExamples:\n" + "\n".join(f"  runstow {example}" for example in examples)
-    return lambda function: store_option(click.command(epilog=epilog, **settings)(function))
+
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        return store_option(click.command(epilog=epilog, **settings)(function))
+
+    return decorate
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in newer releases
+    """An option's type that one of runstow's own parsers reads."""
+
     def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
-        self.name, self._parse = name, parse
+        self.name = name
+        self._parse = parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
@@ -63,13 +74,16 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # generic only in new
 
 
 def _pair(text: str) -> tuple[str, Any]:
+    from runstow.store.repository import meta
+
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise InputError(f"{text!r} is not KEY=VALUE")
     return key, meta.parse_value(value)
 
 
-DURATION, SIZE = _Parsed("time", parse_duration), _Parsed("size", parse_size)
+DURATION = _Parsed("time", parse_duration)
+SIZE = _Parsed("size", parse_size)
 message_option = click.option("-m", "--message", default="", help="A note for the log.")
 meta_option = click.option(
     "--meta", type=_Parsed("K=V", _pair), multiple=True, help="A value to find the entry by."
@@ -77,14 +91,20 @@ meta_option = click.option(
 
 
 def complete_ref(context: click.Context, _: click.Parameter, start: str) -> list[str]:
-    """Ref names, a folder at a time."""
+    """Complete a ref's name, a folder at a time."""
+    from runstow.store.repository import Repository
+
     try:
-        names = [ref.name for ref in refs.each(Repository(context.meta.get("store")).open(), start)]
+        repository = Repository(context.meta.get("store")).open()
+        names = [ref.name for ref in repository.refs(start) if ref.name.isprintable()]
     except (RunstowError, OSError):
         return []
-    names = [name for name in names if name.isprintable()]
     common = len(os.path.commonprefix(names))
-    return sorted({name[: name.find("/", common) + 1] or name for name in names})
+    choices = set()
+    for name in names:
+        slash = name.find("/", common)
+        choices.add(name if slash < 0 else name[: slash + 1])
+    return sorted(choices)
 
 
 def ref_argument(name: str, **settings: Any) -> Callable[[Any], Any]:

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import sys
-import time
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,9 +12,10 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from runstow.store.system import progress
-from runstow.store.system.text import printable, show_duration
+from runstow.store.system.text import printable
 
 ATTENTION = 3
+_GAP = "  "
 _COLOURS = {"ok": 32, "repaired": 32, "running": 36, "waiting": 33, "attention": 31}
 
 
@@ -24,10 +24,12 @@ def _write(stream: Any, text: str) -> None:
 
 
 def say(text: str) -> None:
+    """Print a message, to stderr."""
     _write(sys.stderr, printable(text))
 
 
 def line(text: str = "") -> None:
+    """Print a line of the result, to stdout."""
     _write(sys.stdout, printable(text))
 
 
@@ -49,63 +51,80 @@ def columns() -> int:
 
 
 def _width(text: str) -> int:
+    """How many cells of a terminal `text` takes."""
     if text.isascii():
         return len(text)
-    return sum(
-        0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF")
-        for c in text
-    )
+    return sum(map(_cells, text))
 
 
-def fit(text: str, width: int, keep_end: bool = False) -> str:
+def _cells(character: str) -> int:
+    if unicodedata.combining(character):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in ("W", "F") else 1
+
+
+def fit(text: str, width: int, *, keep_end: bool = False) -> str:
+    """Cut `text` to `width` cells, with three dots where it was cut."""
     if _width(text) <= width:
         return text
-    text = text[-width:] if keep_end else text[:width]
+    if keep_end:
+        text = text[-width:]
+        while text and _width(text) > width - 3:
+            text = text[1:]
+        return f"...{text}"
+    text = text[:width]
     while text and _width(text) > width - 3:
-        text = text[1:] if keep_end else text[:-1]
-    return f"...{text}" if keep_end else f"{text}..."
+        text = text[:-1]
+    return f"{text}..."
+
+
+def on_screen(column: int) -> int | None:
+    """For `shrink`: a column is cut only on a screen, because a pipe may look for its text."""
+    return column if sys.stdout.isatty() else None
 
 
 def table(
     rows: Iterable[Sequence[str]], right: Sequence[int] = (), shrink: int | None = None
 ) -> None:
-    """Aligned columns. The column `shrink` is cut to fit the screen; --json has it whole."""
+    """Print aligned columns. Those in `right` are flush right, and `shrink` is cut to fit."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     if shrink is not None and cells:
-        others = sum(widths) - widths[shrink] + 2 * (len(widths) - 1)
+        others = sum(widths) - widths[shrink] + len(_GAP) * (len(widths) - 1)
         widths[shrink] = min(widths[shrink], max(12, columns() - others))
-    is_coloured = (
-        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    )
+    has_colours = _has_colours()
     for row in cells:
         parts = []
         for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            cell = fit(cell, width, keep_end=index < len(row) - 1)
-            gap = " " * (width - _width(cell))
-            cell = (
-                f"\x1b[{_COLOURS[cell]}m{cell}\x1b[0m" if is_coloured and cell in _COLOURS else cell
-            )
-            parts.append(gap + cell if index in right else cell + gap)
-        _write(sys.stdout, "  ".join(parts).rstrip())
+            is_last = index == len(row) - 1
+            text = fit(cell, width, keep_end=not is_last)
+            padding = " " * (width - _width(text))
+            if has_colours and text in _COLOURS:
+                text = f"\x1b[{_COLOURS[text]}m{text}\x1b[0m"
+            parts.append(padding + text if index in right else text + padding)
+        _write(sys.stdout, _GAP.join(parts).rstrip())
+
+
+def _has_colours() -> bool:
+    is_refused = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return sys.stdout.isatty() and not is_refused
 
 
 def local_time(moment: datetime | str) -> str:
-    moment = datetime.fromisoformat(moment) if isinstance(moment, str) else moment
+    if isinstance(moment, str):
+        moment = datetime.fromisoformat(moment)
     return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
-def ago(moment: float) -> str:
-    return f"{show_duration(time.time() - moment)} ago"
+def value_text(value: Any) -> str:
+    """Text as it is, and any other value as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def pairs(values: dict[str, Any]) -> str:
-    shown = (
-        (k, v if isinstance(v, str) else json.dumps(v, ensure_ascii=False))
-        for k, v in values.items()
-        if v is not None
-    )
-    return " ".join(f"{key}={value}" for key, value in shown)
+    """Meta as `key=value` words. Nulls are left out."""
+    words = [f"{key}={value_text(value)}" for key, value in values.items() if value is not None]
+    return " ".join(words)
 
 
 @contextmanager
@@ -118,7 +137,8 @@ def progress_bar(doing: str) -> Iterator[None]:
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
     parts = (doing, BarColumn(), DownloadColumn(), TimeElapsedColumn())
-    console, total = Console(stderr=True), 0
+    console = Console(stderr=True)
+    total = 0
     with Progress(
         *parts, console=console, transient=True, redirect_stdout=False, redirect_stderr=False
     ) as bar:
@@ -159,6 +179,7 @@ def die_of(number: int) -> NoReturn:
 
 
 def finish(problems: list[str]) -> None:
+    """End with exit status 3 if there are problems, and name them."""
     sys.stdout.flush()
     for problem in problems:
         say(f"attention: {problem}")

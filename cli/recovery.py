@@ -1,4 +1,4 @@
-"""recover, finalize, repairs and undo."""
+"""The commands `recover`, `finalize`, `repairs` and `undo`."""
 
 import dataclasses
 import os
@@ -29,8 +29,9 @@ _retry = click.option("--retry", is_flag=True, help="Make repairs again that wer
 
 
 def _watch(folder: str, name: str | None = None, **settings: Any) -> Watch:
-    watch = watches.around(options.root(), folder, name)
-    return dataclasses.replace(watch, **{k: v for k, v in settings.items() if v is not None})
+    """The watch around `folder`, with those of the settings that were given as flags."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    return dataclasses.replace(watches.around(options.root(), folder, name), **given)
 
 
 def _print(outcome: Outcome) -> None:
@@ -39,16 +40,21 @@ def _print(outcome: Outcome) -> None:
             output.line(line)
 
 
-def _report(outcomes: Iterable[Outcome], doing: str, as_json: bool, if_none: str) -> None:
-    with output.progress_bar(doing):
-        # Lines would tear the bar, so on a terminal they follow it.
-        outcomes = list(outcomes) if sys.stderr.isatty() else outcomes
+def _report(outcomes: Iterable[Outcome], doing: str, if_none: str, *, as_json: bool) -> None:
+    """Print each outcome as it comes, and end with exit status 3 if anything is left."""
+    if sys.stderr.isatty():  # lines would tear the bar, so there they follow it
+        with output.progress_bar(doing):
+            outcomes = list(outcomes)
     seen = []
     for outcome in outcomes:
         seen.append(outcome)
-        output.json_lines([outcome.to_json()]) if as_json else _print(outcome)
-    if not as_json and (small := sum(outcome.is_context for outcome in seen)):
-        output.line(f"{'stored':<9}  {count(small, 'small file')}")
+        if as_json:
+            output.json_lines([outcome.to_json()])
+        else:
+            _print(outcome)
+    small_files = sum(outcome.is_context for outcome in seen)
+    if small_files and not as_json:
+        output.line(f"{'stored':<9}  {count(small_files, 'small file')}")
     if not seen:
         output.say(if_none)
     sys.stdout.flush()
@@ -97,15 +103,12 @@ def recover(
         workers=threads.cores(),
         min_free=min_free,
     )
-    outcomes = Pass(options.root(), _watch(folder, name, **settings), mode).run(
-        os.path.realpath(folder)
-    )
-    _report(
-        outcomes,
-        "recovering",
-        as_json,
-        "nothing to repair" + ("" if dry_run or no_ingest else ", and nothing new to store"),
-    )
+    watch = _watch(folder, name, **settings)
+    outcomes = Pass(options.root(), watch, mode).run(os.path.realpath(folder))
+    if_none = "nothing to repair"
+    if not (dry_run or no_ingest):
+        if_none += ", and nothing new to store"
+    _report(outcomes, "recovering", if_none, as_json=as_json)
 
 
 @command("finalize runs/llama/census", "finalize runs/llama/census --workers 4 --keep-dtype")
@@ -138,11 +141,9 @@ def finalize(
     workers = workers or min(8, 2 * threads.cores())
     mode = Mode(writer_gone=True, retry=retry, ingest=False, workers=workers)
     layout = CensusLayout(merge_now=True, allow_pickle=allow_pickle)
-    census_only = Pass(
-        options.root(), _watch(folder, keep_dtype=keep_dtype), mode, layouts=[layout]
-    )
-    outcomes = census_only.run(os.path.realpath(folder))
-    _report(outcomes, "finalizing", as_json, "no layer is left to finalize")
+    watch = _watch(folder, keep_dtype=keep_dtype)
+    outcomes = Pass(options.root(), watch, mode, layouts=[layout]).run(os.path.realpath(folder))
+    _report(outcomes, "finalizing", "no layer is left to finalize", as_json=as_json)
 
 
 @command("repairs", "repairs runs/llama --json")
@@ -152,15 +153,16 @@ def repairs(folder: str, as_json: bool) -> None:
     """List what was repaired and why, newest first."""
     from runstow.watcher.recovery.reports import RunReports
 
-    root = options.root().open()
-    run_folders = [report["path"] for report in RunReports(root).of_existing_runs()]
-    found = repair_history.within(root, os.path.realpath(folder), run_folders)
-    found = [repair for repair in found if not repair.record.get("undoes")]
+    repository = options.root().open()
+    run_folders = [report["path"] for report in RunReports(repository).of_existing_runs()]
+    found = repair_history.within(repository, os.path.realpath(folder), run_folders)
+    found = [repair for repair in found if not repair.is_undo]
     if as_json:
         output.json_lines(repair.to_json() for repair in found)
         return
     for repair in found:
-        record, state = repair.record, "" if repair.state == "done" else f"  ({repair.state})"
+        record = repair.record
+        state = "" if repair.state == "done" else f"  ({repair.state})"
         path = shortened(record["path"], os.getcwd())
         output.line(f"{repair.id}  {output.local_time(record['time'])}  {path}{state}")
         output.line(f"    {record['summary']}")
@@ -179,4 +181,5 @@ def undo(folder: str, repair_id: str | None, as_json: bool) -> None:
     """
     from runstow.watcher.recovery.undo import undo as take_back
 
-    _report(take_back(options.root(), folder, repair_id), "undoing", as_json, "nothing to undo")
+    outcomes = take_back(options.root(), folder, repair_id)
+    _report(outcomes, "undoing", "nothing to undo", as_json=as_json)

@@ -1,8 +1,8 @@
-"""status."""
+"""The command `status`."""
 
 import sys
 from datetime import datetime
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,12 +10,18 @@ from runstow.cli import options, output
 from runstow.cli.options import command, json_option
 from runstow.store.system.text import count, show_duration, show_size
 
-_SHOWN_OK = 30
+if TYPE_CHECKING:
+    from runstow.watcher.agent.status import RunStatus, Status
+
+_MAX_UNEVENTFUL_RUNS = 30
 
 
 @command("status", "status --json | jq .runs")
 @click.option(
-    "--all", "everything", is_flag=True, help=f"List all healthy runs, not just {_SHOWN_OK}."
+    "--all",
+    "everything",
+    is_flag=True,
+    help=f"List all healthy runs, not just {_MAX_UNEVENTFUL_RUNS}.",
 )
 @click.option("--metrics", is_flag=True, help="Print Prometheus metrics instead.")
 @json_option
@@ -23,75 +29,103 @@ def status(everything: bool, metrics: bool, as_json: bool) -> None:
     """Show the agent, each run's state, and what needs attention."""
     from runstow.watcher.agent.status import status as gather
 
-    state = gather(options.root())
+    repository = options.root()
+    state = gather(repository)
     if metrics:
         from runstow.watcher.agent.metrics import render
 
         sys.stdout.buffer.write(render(state))
         return
-    output.json_lines([state]) if as_json else _print(state, everything)
+    if as_json:
+        output.json_lines([state])
+    else:
+        now = repository.clock.now()
+        _print_summary(state, now)
+        _print_runs(state["runs"], now, everything=everything)
+        runs = state["runs"]
+        _print_section("Waiting", [], [item for run in runs for item in run["waiting"]])
+        attention = [item for run in runs for item in run["attention"]]
+        _print_section("Needs attention", state["problems"], attention)
     sys.stdout.flush()
     if state["needs_attention"]:
         sys.exit(output.ATTENTION)
 
 
-def _print(state: dict[str, Any], everything: bool) -> None:
+def _ago(moment: float, now: float) -> str:
+    return f"{show_duration(now - moment)} ago"
+
+
+def _print_summary(state: "Status", now: float) -> None:
     for agent in state["agents"]:
-        scan = (
-            f"last scan {output.ago(agent['last_scan'])}"
-            if agent["last_scan"]
-            else "in its first scan"
-        )
-        when = scan if agent["state"] == "running" else f"last seen {output.ago(agent['seen'])}"
-        output.line(
-            f"agent  {agent['state']}, pid {agent['pid']}, {when};"
-            f" watches {', '.join(agent['watches'])}"
-        )
+        if agent["state"] != "running":
+            when = f"last seen {_ago(agent['seen'], now)}"
+        elif agent["last_scan"]:
+            when = f"last scan {_ago(agent['last_scan'], now)}"
+        else:
+            when = "in its first scan"
+        names = ", ".join(agent["watches"])
+        output.line(f"agent  {agent['state']}, pid {agent['pid']}, {when}; watches {names}")
     if not state["agents"]:
         output.line("agent  none; runs are shown as `recover` or `run` last saw them")
-    stored, saved, free = (
-        show_size(state["space"][f"{key}_bytes"]) for key in ("stored", "saved", "free")
-    )
     output.line(f"store  {state['store']}")
-    output.line(f"space  {stored} used, {saved} saved, {free} free")
-    if push := state["push"]:
-        lag = (
-            f"{show_duration(push['lag_seconds'])} behind" if push["behind_since"] else "up to date"
-        )
+    used = show_size(state["space"]["stored_bytes"])
+    saved = show_size(state["space"]["saved_bytes"])
+    free = show_size(state["space"]["free_bytes"])
+    output.line(f"space  {used} used, {saved} saved, {free} free")
+    push = state["push"]
+    if push:
+        lag = "up to date"
+        if push["behind_since"]:
+            lag = f"{show_duration(push['lag_seconds'])} behind"
         output.line(f"push   {push['url']}, {lag}")
-    runs = state["runs"]
-    calm = sorted(
-        (r for r in runs if r["state"] == "ok" and not r["repairs"]),
-        key=lambda r: -(r["written"] or 0),
-    )
-    hidden = set() if everything else {run["path"] for run in calm[_SHOWN_OK:]}
-    if runs:
-        output.line()
-        rows = (_row(run) for run in runs if run["path"] not in hidden)
-        output.table([("RUN", "STATE", "NEWEST STORED", "", "REPAIRS"), *rows], right=[4], shrink=0)
+
+
+def _print_runs(runs: list["RunStatus"], now: float, *, everything: bool) -> None:
+    if not runs:
+        return
+    hidden = set()
+    if not everything:
+        uneventful = [run for run in runs if run["state"] == "ok" and not run["repairs"]]
+        uneventful.sort(key=lambda run: -(run["written"] or 0))
+        hidden = {run["path"] for run in uneventful[_MAX_UNEVENTFUL_RUNS:]}
+    rows = [["RUN", "STATE", "NEWEST STORED", "", "REPAIRS"]]
+    rows += [_row(run, now) for run in runs if run["path"] not in hidden]
+    output.line()
+    output.table(rows, right=[4], shrink=0)
     if hidden:
         output.line(f"and {count(len(hidden), 'older run')}, all ok; --all lists them")
-    for title, key in (("Waiting", "waiting"), ("Needs attention", "attention")):
-        items = [item for run in runs for item in run[key]]
-        problems = state["problems"] if key == "attention" else []
-        if items or problems:
-            output.line()
-            output.line(f"{title}:")
-        for problem in problems:
-            output.line(f"  {problem}")
-        for item in items:
-            output.line(f"  {item['path']}")
-            output.line(f"    {item['text']}")
-            if item["command"]:
-                output.line(f"    $ {item['command']}")
 
 
-def _row(run: dict[str, Any]) -> tuple[str, ...]:
-    what = when = ""
-    if newest := run["newest"]:
-        meta = newest["meta"]
-        what = newest["ref"].removeprefix(run["name"]).lstrip("/") or newest["hash"][:12]
-        what = f"step {meta['step']}" if "step" in meta else output.fit(what, 20, keep_end=True)
-        what += " (partial)" if meta.get("partial") is True else ""
-        when = output.ago(datetime.fromisoformat(newest["time"]).timestamp())
-    return run["name"], run["state"], what or "-", when, str(run["repairs"])
+def _row(run: "RunStatus", now: float) -> list[str]:
+    what, when = "-", ""
+    newest = run["newest"]
+    if newest:
+        what = _describe_result(newest, run["name"])
+        when = _ago(datetime.fromisoformat(newest["time"]).timestamp(), now)
+    return [run["name"], run["state"], what, when, str(run["repairs"])]
+
+
+def _describe_result(entry: dict[str, Any], run_name: str) -> str:
+    meta = entry["meta"]
+    if "step" in meta:
+        text = f"step {meta['step']}"
+    else:
+        name = entry["ref"].removeprefix(run_name).lstrip("/")
+        text = output.fit(name or entry["hash"][:12], 20, keep_end=True)
+    if meta.get("partial") is True:
+        text += " (partial)"
+    return text
+
+
+def _print_section(title: str, problems: list[str], items: list[dict[str, Any]]) -> None:
+    if not (problems or items):
+        return
+    output.line()
+    output.line(f"{title}:")
+    for problem in problems:
+        output.line(f"  {problem}")
+    for item in items:
+        output.line(f"  {item['path']}")
+        output.line(f"    {item['text']}")
+        if item["command"]:
+            output.line(f"    $ {item['command']}")

@@ -326,6 +326,11 @@ def root_of(store: Store) -> Root:
     return store._root
 
 
+def id_of(store: Store) -> str:
+    """The id that an open store writes into its own entries."""
+    return store._root.id
+
+
 def lineage(store: Store, made_from: Iterable[str]) -> Record:
     """The field of an entry that says what it was made from."""
     inputs = [made_from] if isinstance(made_from, str) else list(made_from)
