@@ -13,115 +13,152 @@ from runstow.watcher import watches
 from runstow.watcher.settings import Config, Watch
 
 MAX_BYTES = 1 << 20
+# Turns a key's TOML value into its setting, or raises InputError.
+_Parser = Callable[[Any], Any]
 
 
-def _typed(kind: type, says: str) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if type(value) is not kind or value == "" or "\0" in str(value):
-            raise InputError(f"it must be {says}, not {value!r:.60}")
-        return value
-
-    return check
+def _require(value: Any, kind: type, description: str) -> Any:
+    if type(value) is not kind or value == "" or "\0" in str(value):
+        raise InputError(f"it must be {description}, not {value!r:.60}")
+    return value
 
 
-_text, _switch = _typed(str, "a string"), _typed(bool, "true or false")
+def _text(value: Any) -> str:
+    return str(_require(value, str, "a string"))
+
+
+def _switch(value: Any) -> bool:
+    return bool(_require(value, bool, "true or false"))
 
 
 def _duration(value: Any) -> float:
-    return parse_duration(_typed(str, 'a duration such as "5m"')(value))
+    return parse_duration(_require(value, str, 'a duration such as "5m"'))
 
 
 def _interval(value: Any) -> float:
-    if not (seconds := _duration(value)):
+    seconds = _duration(value)
+    if not seconds:
         raise InputError("it must be more than 0s")
     return seconds
 
 
 def _size(value: Any) -> int:
-    return parse_size(
-        str(value) if type(value) is int else _typed(str, 'a size such as "20GB"')(value)
-    )
+    if type(value) is int:
+        return parse_size(str(value))
+    return parse_size(_require(value, str, 'a size such as "20GB"'))
 
 
 def _count(value: Any) -> int:
-    if _typed(int, "a whole number")(value) < 1:
+    if _require(value, int, "a whole number") < 1:
         raise InputError("it must be 1 or more")
     return int(value)
 
 
 def _globs(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, _typed(list, 'a list such as ["*.jsonl"]')(value)))
+    return tuple(map(_text, _require(value, list, 'a list such as ["*.jsonl"]')))
 
 
-_PER_WATCH: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(["stall_after", "abandon_after", "snapshot_every"], _duration),
-    **dict.fromkeys(["single_host", "keep_dtype"], _switch),
-    **dict.fromkeys(["logs", "ignore"], _globs),
+def _tables(value: Any) -> list[Any]:
+    return list(_require(value, list, "written as [[watch]] tables"))
+
+
+# These may stand at the top, as the default for all watches, or in a [[watch]].
+_WATCH_KEYS: dict[str, _Parser] = {
+    "stall_after": _duration,
+    "abandon_after": _duration,
+    "snapshot_every": _duration,
+    "single_host": _switch,
+    "keep_dtype": _switch,
+    "logs": _globs,
+    "ignore": _globs,
     "keep_last": _count,
 }
-_TOP: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(["store", "remote", "metrics_file"], _text),
-    **dict.fromkeys(["max_store_size", "min_free"], _size),
+_TOP_KEYS: dict[str, _Parser] = {
+    "store": _text,
+    "remote": _text,
+    "metrics_file": _text,
+    "max_store_size": _size,
+    "min_free": _size,
     "scan_every": _interval,
     "scrub_every": _duration,
     "pack": _switch,
-    "watch": _typed(list, "written as [[watch]] tables"),
+    "watch": _tables,
 }
 
 
-def _checked(table: Any, keys: dict[str, Callable[[Any], Any]], where: str) -> dict[str, Any]:
+def load(path: str | None, folders: tuple[str, ...] = (), **overrides: Any) -> Config:
+    """The file's settings, with the command line's watches and `overrides` on top."""
+    values = {}
+    if path:
+        values = _parse_table(_read(path), _TOP_KEYS | _WATCH_KEYS, where=f"{path}: ")
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    watch_defaults = _take_watch_keys(values)
+    watch_overrides = _take_watch_keys(overrides)
+    base = os.path.dirname(os.path.abspath(path or ""))
+
+    found = []
+    for number, table in enumerate(values.pop("watch", []), 1):
+        watch = _watch_of(table, base, watch_defaults, where=f"{path}: watch {number}: ")
+        found.append(replace(watch, **watch_overrides))
+    for folder in folders:
+        watch = watches.parse(folder)
+        watches.require_folder(watch.path)
+        found.append(replace(watch, **(watch_defaults | watch_overrides)))
+
+    for key in values.keys() & {"store", "metrics_file", "remote"}:
+        is_url = key == "remote" and "://" in values[key]
+        if not is_url:
+            values[key] = _from(base, values[key])
+    return Config(found, **(values | overrides))
+
+
+def _take_watch_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """Move the settings of watches out of `values`."""
+    return {key: values.pop(key) for key in _WATCH_KEYS.keys() & values.keys()}
+
+
+def _from(base: str, path: str) -> str:
+    """A relative path starts at the directory of the configuration file."""
+    return os.path.join(base, os.path.expanduser(path))
+
+
+def _watch_of(table: Any, base: str, defaults: dict[str, Any], *, where: str) -> Watch:
+    own = _parse_table(table, _WATCH_KEYS | {"path": _text, "name": _text}, where=where)
+    if "path" not in own:
+        raise InputError(f"{where}path: it is missing")
+    folder = _from(base, own.pop("path"))
+    name = own.pop("name", os.path.basename(os.path.abspath(folder)))
+    try:
+        watch = watches.parse(folder, name)
+    except InputError as error:
+        raise InputError(f"{where}name: {error}") from None
+    return replace(watch, **(defaults | own))
+
+
+def _parse_table(table: Any, parsers: dict[str, _Parser], *, where: str) -> dict[str, Any]:
     if not isinstance(table, dict):
         raise InputError(f"{where}it must be a [[watch]] table with a path")
     values = {}
     for key, value in table.items():
-        if key not in keys:
-            close = difflib.get_close_matches(key, keys, 1)
-            hint = (
-                f"did you mean {close[0]}?" if close else f"the keys are {', '.join(sorted(keys))}"
-            )
-            hint = "put it above the first [[watch]]" if key in _TOP else hint
-            raise InputError(f"{where}{key}: no such key; {hint}")
+        if key not in parsers:
+            raise InputError(f"{where}{key}: no such key; {_advice_on(key, sorted(parsers))}")
         try:
-            values[key] = keys[key](value)
+            values[key] = parsers[key](value)
         except InputError as error:
             raise InputError(f"{where}{key}: {error}") from None
     return values
 
 
-def load(path: str | None, folders: tuple[str, ...] = (), **overrides: Any) -> Config:
-    """The file's settings, with the command line's watches and `overrides` on top."""
-    values = _checked(_parse(path), _TOP | _PER_WATCH, f"{path}: ") if path else {}
-    overrides = {key: value for key, value in overrides.items() if value is not None}
-    defaults = {key: values.pop(key) for key in _PER_WATCH.keys() & values.keys()}
-    forced = {key: overrides.pop(key) for key in _PER_WATCH.keys() & overrides.keys()}
-
-    def located(text: str) -> str:
-        return os.path.join(os.path.dirname(os.path.abspath(path or "")), os.path.expanduser(text))
-
-    found: list[Watch] = []
-    for number, table in enumerate(values.pop("watch", []), 1):
-        where = f"{path}: watch {number}: "
-        own = _checked(table, _PER_WATCH | {"path": _text, "name": _text}, where)
-        if "path" not in own:
-            raise InputError(f"{where}path: it is missing")
-        folder = located(own.pop("path"))
-        try:
-            watch = watches.parse(
-                folder, own.pop("name", os.path.basename(os.path.abspath(folder)))
-            )
-        except InputError as error:
-            raise InputError(f"{where}name: {error}") from None
-        found.append(replace(watch, **(defaults | own | forced)))
-    for folder in folders:
-        found.append(replace(watches.parse(folder), **(defaults | forced)))
-        watches.require_folder(found[-1].path)
-    values |= {key: located(values[key]) for key in {"store", "metrics_file"} & values.keys()}
-    if "remote" in values and "://" not in values["remote"]:
-        values["remote"] = located(values["remote"])
-    return Config(found, **(values | overrides))
+def _advice_on(unknown_key: str, keys: list[str]) -> str:
+    if unknown_key in _TOP_KEYS:
+        return "put it above the first [[watch]]"
+    close = difflib.get_close_matches(unknown_key, keys, n=1)
+    if close:
+        return f"did you mean {close[0]}?"
+    return f"the keys are {', '.join(keys)}"
 
 
-def _parse(path: str) -> dict[str, Any]:
+def _read(path: str) -> dict[str, Any]:
     if not os.path.isfile(path) and os.path.exists(path):
         raise InputError(f"{path} is not a regular file")
     if os.path.getsize(path) > MAX_BYTES:

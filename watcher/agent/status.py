@@ -1,97 +1,155 @@
 """Did my runs survive the night? Put together from reports, logs and the repair journal."""
 
-import time
 from collections import Counter
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from runstow.store import pushing
 from runstow.store.errors import RunstowError
-from runstow.store.history.refs import Ref
 from runstow.store.repository import Repository
-from runstow.store.system import locks
 from runstow.store.system.text import count
-from runstow.store.upkeep import Upkeep
+from runstow.store.upkeep import Space, Upkeep
 from runstow.watcher import watches
 from runstow.watcher.agent import reports
 from runstow.watcher.recovery import liveness, repair_history
 from runstow.watcher.recovery.reports import RunReport, RunReports
 
-RUN_STATES = ("ok", "running", "waiting", "attention")
-_SILENT_SECONDS = 120
+RunState = Literal["ok", "running", "waiting", "attention"]
+RUN_STATES: tuple[RunState, ...] = ("ok", "running", "waiting", "attention")
+_HUNG_AFTER_SECONDS = 120
 
 
-def status(root: Repository) -> dict[str, Any]:
-    root.open()
-    run_reports = RunReports(root).of_existing_runs()
-    every = repair_history.within(root, "/", [report["path"] for report in run_reports])
-    made = Counter(
-        r.record["dir"] for r in every if r.state == "done" and not r.record.get("undoes")
-    )
-    agents = [_agent(root, name, report) for name, report in reports.each(root)]
-    runs = [_run(root, report, made[report["path"]]) for report in run_reports]
-    problems = [
-        problem for agent in agents if agent["state"] == "running" for problem in agent["problems"]
-    ]
-    problems += [
-        f"the agent for {', '.join(a['watches'])} is {a['state']}"
-        for a in agents
-        if a["state"] in ("dead", "hung")
-    ]
-    if damaged := Upkeep(root).known_damage():
-        problems.append(
-            f"the store has damage in {count(len(damaged), 'place')}; run `runstow verify --repair`"
-        )
-    push: dict[str, Any] | None = dict(pushing.state(root) or {}) or None
-    if push:
-        behind_since = push.get("behind_since")
-        push["lag_seconds"] = max(0, root.clock.now() - behind_since) if behind_since else 0
-        if push.get("error"):
-            problems.append(f"pushing fails: {push['error']}")
+class RunStatus(TypedDict):
+    """One run in `status --json`. Times are seconds since 1970."""
+
+    name: str
+    path: str
+    checked: float
+    written: float | None
+    state: RunState
+    newest: dict[str, Any] | None  # `ref`, `hash`, `time` and `meta` of its newest result
+    repairs: int
+    attention: list[dict[str, Any]]  # each with `path`, `text` and `command`
+    waiting: list[dict[str, Any]]
+
+
+class Status(TypedDict):
+    """What `status --json` prints."""
+
+    push: dict[str, Any] | None  # the state of pushes, and `lag_seconds`
+    store: str
+    agents: list[dict[str, Any]]  # each agent's report, and its `state`
+    watches: list[dict[str, str]]
+    runs: list[RunStatus]
+    repairs: int
+    problems: list[str]  # those that are no single run's
+    space: Space
+    needs_attention: int
+
+
+def status(repository: Repository) -> Status:
+    upkeep = Upkeep(repository.open())
+    run_reports = RunReports(repository).of_existing_runs()
+    repairs = _standing_repairs(repository, run_reports)
+    agents = [_agent(repository, name, dict(report)) for name, report in reports.each(repository)]
+    runs = [_run(repository, report, repairs[report["path"]]) for report in run_reports]
+    push = _push(repository)
+    problems = _problems_of_agents(agents)
+    damaged = upkeep.known_damage()
+    if damaged:
+        places = count(len(damaged), "place")
+        problems.append(f"the store has damage in {places}; run `runstow verify --repair`")
+    if push and push.get("error"):
+        problems.append(f"pushing fails: {push['error']}")
+    recorded = watches.recorded(repository)
     return {
         "push": push,
-        "store": root.path,
+        "store": repository.path,
         "agents": agents,
-        "watches": [{"name": watch.name, "path": watch.path} for watch in watches.recorded(root)],
+        "watches": [{"name": watch.name, "path": watch.path} for watch in recorded],
         "runs": runs,
-        "repairs": made.total(),
+        "repairs": repairs.total(),
         "problems": problems,
-        "space": Upkeep(root).space(),
+        "space": upkeep.space(),
         "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
     }
 
 
-def _agent(root: Repository, name: str, report: dict[str, Any]) -> dict[str, Any]:
-    if locks.is_locked(root.at(f"locks/agent-{name}")):
-        state = "hung" if time.time() - report["seen"] > _SILENT_SECONDS else "running"
-    else:
-        state = "stopped" if report["stopped"] else "dead"
-    return {key: value for key, value in report.items() if key != "stopped"} | {"state": state}
+def _standing_repairs(repository: Repository, run_reports: list[RunReport]) -> Counter[str]:
+    """For each directory, how many repairs were made there and not undone."""
+    run_folders = [report["path"] for report in run_reports]
+    counts: Counter[str] = Counter()
+    for repair in repair_history.within(repository, "/", run_folders):
+        if repair.state == "done" and not repair.is_undo:
+            counts[repair.record["dir"]] += 1
+    return counts
 
 
-def _run(root: Repository, report: RunReport, repairs_made: int) -> dict[str, Any]:
-    left: dict[str, list[Any]] = {
-        state: [o for o in report["left"] if o["state"] == state] for state in RUN_STATES
-    }
-    if left["attention"]:
-        state = "attention"
-    elif left["running"] or liveness.is_held(report["path"]):
-        state = "running"
+def _agent(repository: Repository, name: str, report: dict[str, Any]) -> dict[str, Any]:
+    has_stopped = report.pop("stopped")
+    if not repository.is_locked(f"agent-{name}"):
+        report["state"] = "stopped" if has_stopped else "dead"
+    elif repository.clock.now() - report["seen"] > _HUNG_AFTER_SECONDS:
+        report["state"] = "hung"
     else:
-        state = "waiting" if left["waiting"] else "ok"
-    newest = None
+        report["state"] = "running"
+    return report
+
+
+def _problems_of_agents(agents: list[dict[str, Any]]) -> list[str]:
+    problems = []
+    for agent in agents:
+        if agent["state"] == "running":
+            problems += agent["problems"]
+    for agent in agents:
+        if agent["state"] in ("dead", "hung"):
+            problems.append(f"the agent for {', '.join(agent['watches'])} is {agent['state']}")
+    return problems
+
+
+def _push(repository: Repository) -> dict[str, Any] | None:
+    state = pushing.state(repository)
+    if not state:
+        return None
+    behind_since = state.get("behind_since")
+    lag_seconds = max(0, repository.clock.now() - behind_since) if behind_since else 0
+    return {**state, "lag_seconds": lag_seconds}
+
+
+def _run(repository: Repository, report: RunReport, repairs: int) -> RunStatus:
+    def left_in(state: RunState) -> list[dict[str, Any]]:
+        return [dict(outcome) for outcome in report["left"] if outcome["state"] == state]
+
+    attention = left_in("attention")
+    waiting = left_in("waiting")
     try:
-        if "ref" in report and (head := Ref(root, report["ref"]).head()) and head.hash:
-            newest = {key: head.record[key] for key in ("ref", "hash", "time", "meta")}
+        newest = _newest_result(repository, report)
     except RunstowError as error:
-        left["attention"].append(
-            {"path": report["path"], "text": str(error), "command": "runstow verify"}
-        )
+        newest = None
+        attention.append({"path": report["path"], "text": str(error), "command": "runstow verify"})
+    state: RunState = "ok"
+    if attention:
         state = "attention"
+    elif left_in("running") or liveness.is_held(report["path"]):
+        state = "running"
+    elif waiting:
+        state = "waiting"
     return {
-        **{key: report.get(key) for key in ("name", "path", "checked", "written")},
+        "name": report["name"],
+        "path": report["path"],
+        "checked": report["checked"],
+        "written": report.get("written"),
         "state": state,
         "newest": newest,
-        "repairs": repairs_made,
-        "attention": left["attention"],
-        "waiting": left["waiting"],
+        "repairs": repairs,
+        "attention": attention,
+        "waiting": waiting,
     }
+
+
+def _newest_result(repository: Repository, report: RunReport) -> dict[str, Any] | None:
+    if "ref" not in report:
+        return None
+    head = repository.ref(report["ref"]).head()
+    if head is None or head.hash is None:
+        return None
+    return {key: head.record[key] for key in ("ref", "hash", "time", "meta")}
