@@ -54,7 +54,8 @@ def command(*examples: str, **settings: Any) -> Callable[[Callable[..., Any]], c
     epilog = "\b\nExamples:\n" + "\n".join(f"  runstow {example}" for example in examples)
 
     def decorate(function: Callable[..., Any]) -> click.Command:
-        return store_option(click.command(epilog=epilog, **settings)(function))
+        made: click.Command = click.command(epilog=epilog, **settings)(function)
+        return store_option(made)
 
     return decorate
 
