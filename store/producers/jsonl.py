@@ -9,187 +9,212 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from runstow.store.producers import json_prefix
+from runstow.store.producers.json_prefix import Prefix, skip_space
 from runstow.store.system import progress
 from runstow.store.system.source import open_stream
 
 MAX_LINE_BYTES = 16 << 20
+_PIECE_BYTES = 1 << 20
+_LINES_PER_PROGRESS = 4096
 _MAX_TEARS = 100
-DECODER = json.JSONDecoder(parse_int=lambda text: int(text) if len(text) < 4000 else text)
-_SPACE = re.compile(r"[ \t\r\n]*")
-_STRING_BODY = r'"(?:[^"\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*+'
-_STRING = re.compile(_STRING_BODY + '"')
-_SCALAR = re.compile(
-    r"(?:-?(?:\d+(?:\.\d+)?(?:[eE][-+]?\d+)?|Infinity)|true|false|null|NaN)(?![\w.])"
-)
-_TORN_TOKEN = re.compile(_STRING_BODY + r"(?:\\(?:u[0-9a-fA-F]{0,3})?)?|[-+.0-9a-zA-Z]*")
+_MAX_INT_DIGITS = 4000
+_BYTE_ORDER_MARKS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
+# What "surrogateescape" makes of bytes that are not UTF-8.
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
+def _parse_int(text: str) -> int | str:
+    """Python refuses to convert an integer of some 4,300 digits, so such a one stays text."""
+    return int(text) if len(text) < _MAX_INT_DIGITS else text
+
+
+DECODER = json.JSONDecoder(parse_int=_parse_int)
+
+
 class Line(NamedTuple):
-    """`mended` is None for a good line; else the bytes that should stand for it."""
+    """One line of a log. It is good, or it can be `mended`, or it has a `problem`."""
 
     number: int
     offset: int
     raw: bytes
-    values: list[Any]
-    mended: bytes | None = None
-    problem: str | None = None
+    values: list[Any]  # its whole records; a crash can glue several together
+    mended: bytes | None = None  # the bytes that should stand for it
+    problem: str | None = None  # why it can't be read, where a crash doesn't explain that
 
     @property
     def is_tail(self) -> bool:
+        """Whether it is the last line, and lacks its newline."""
         return not self.raw.endswith(b"\n")
 
     @property
     def kept(self) -> bytes:
+        """Its bytes after any mending."""
         return self.raw if self.mended is None else self.mended
 
     def records(self) -> Iterator[tuple[Any, bytes]]:
         """Each value, with its own line."""
-        lines = [self.raw] if self.mended is None else [t + b"\n" for t in self.mended.split(b"\n")]
+        if self.mended is None:
+            lines = [self.raw]
+        else:
+            lines = [text + b"\n" for text in self.mended.split(b"\n")]
         return zip(self.values, lines, strict=False)
 
     def parts(self) -> Iterator[tuple[Any, bytes]]:
-        """Like `records`, but a blank line is there too, with no value."""
-        return self.records() if self.values else iter([(None, self.kept)] if self.kept else [])
+        """Like `records`, but a blank line is there too, with None for its value."""
+        if self.values:
+            return self.records()
+        if self.kept:
+            return iter([(None, self.kept)])
+        return iter([])
 
     def tail_edit(self) -> tuple[int, bytes]:
         """The least change that mends this last line: where to cut the file, and what to add."""
-        same = len(os.path.commonprefix([self.raw, self.kept]))
-        return self.offset + same, self.kept[same:]
+        same_bytes = len(os.path.commonprefix([self.raw, self.kept]))
+        return self.offset + same_bytes, self.kept[same_bytes:]
+
+
+class _Record(NamedTuple):
+    """A whole object within a damaged line."""
+
+    value: dict[str, Any]
+    text: str
+    end: int
+
+
+class _Salvage(NamedTuple):
+    """What a stretch of a damaged line holds."""
+
+    records: list[_Record]
+    rest: str  # what is left after the last record
+    is_rest_torn: bool  # whether that is just a torn record
 
 
 def read(path: str) -> Iterator[Line]:
+    """Each line of a log, judged. A line that is over the limit ends the reading."""
     with open_stream(path) as file:
         number = 0
         while True:
-            offset, raw = file.tell(), b""
+            offset = file.tell()
+            raw = b""
             while not raw.endswith(b"\n") and len(raw) <= MAX_LINE_BYTES:
-                piece = file.readline(1 << 20)
+                piece = file.readline(_PIECE_BYTES)
                 if not piece:
                     break
-                raw += piece if len(piece) < 1 << 20 or piece.strip(b"\0") else b"\0"
+                if len(piece) == _PIECE_BYTES and not piece.strip(b"\0"):
+                    # A power cut can leave any number of NULs, and one says as much as all.
+                    piece = b"\0"
+                raw += piece
             if not raw:
                 return
             number += 1
-            if not number & 0xFFF:
+            if number % _LINES_PER_PROGRESS == 0:
                 progress.advance()
             if len(raw) > MAX_LINE_BYTES:
                 problem = f"it is over the limit of {MAX_LINE_BYTES >> 20} MiB"
-                yield Line(number, offset, b"\n", [], problem=problem)
+                yield Line(number, offset, raw=b"\n", values=[], problem=problem)
                 return
             yield judge(raw, number, offset)
 
 
 def judge(raw: bytes, number: int = 1, offset: int = 0) -> Line:
-    line = Line(number, offset, raw, [])
+    """What the bytes of one line hold, and how to mend them if a crash has damaged them."""
     if not raw.strip():
-        return line
+        return Line(number, offset, raw, [])
     try:
         value = DECODER.decode(raw.decode())
-        return Line(number, offset, raw, [value], raw + b"\n" if line.is_tail else None)
     except UnicodeDecodeError as error:
         cause = f"it is not UTF-8 at byte {error.start + 1}"
     except json.JSONDecodeError as error:
         cause = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
     except RecursionError:
-        return line._replace(problem="it is nested too deeply to read")
-    if raw.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
-        return line._replace(
-            problem="it starts with a byte order mark (BOM); save it as plain UTF-8"
-        )
-    body = raw if line.is_tail else raw[:-1].removesuffix(b"\r")
+        return Line(number, offset, raw, [], problem="it is nested too deeply to read")
+    else:
+        mended = None if raw.endswith(b"\n") else raw + b"\n"
+        return Line(number, offset, raw, [value], mended)
+    if raw.startswith(_BYTE_ORDER_MARKS):
+        problem = "it starts with a byte order mark (BOM); save it as plain UTF-8"
+        return Line(number, offset, raw, [], problem=problem)
+    line = Line(number, offset, raw, [])
+    return _mended(line) or line._replace(problem=cause)
+
+
+def _mended(line: Line) -> Line | None:
+    """A bad line with only its whole records, or None if a crash doesn't explain the rest."""
+    body = line.raw
+    if not line.is_tail:
+        body = body.removesuffix(b"\n").removesuffix(b"\r")
     stretches = re.split(r"\0+", body.decode(errors="surrogateescape"))
-    found: list[tuple[Any, str]] = []
+    records: list[_Record] = []
     for index, stretch in enumerate(stretches):
         may_be_torn = line.is_tail or index < len(stretches) - 1
-        whole, rest, is_torn = _whole_records(stretch, ends_line=not may_be_torn)
-        found += whole
+        salvage = _salvage(stretch, ends_line=not may_be_torn)
+        records += salvage.records
+        is_torn = may_be_torn and salvage.is_rest_torn
         # What follows NULs on the last line may be the far end of a lost record.
-        is_debris = line.is_tail and (index > 0 or not rest.rstrip().endswith("}"))
-        if rest and not (may_be_torn and is_torn) and not is_debris:
-            return line._replace(problem=cause)
-    if not found and not line.is_tail and body.strip(b"\0 \t"):
-        return line._replace(problem=cause)
-    ending = raw[len(body) :] or b"\n"
-    mended = b"".join(text.encode() + ending for _, text in found)
-    return Line(number, offset, raw, [value for value, _ in found], mended)
-
-
-def _skip_space(text: str, at: int) -> int:
-    match = _SPACE.match(text, at)
-    return match.end() if match else at
-
-
-def _record_at(text: str, at: int) -> tuple[Any, int] | None:
-    try:
-        value, end = DECODER.raw_decode(text, at)
-    except (ValueError, RecursionError):
+        is_debris = line.is_tail and (index > 0 or not salvage.rest.rstrip().endswith("}"))
+        if salvage.rest and not is_torn and not is_debris:
+            return None
+    if not records and not line.is_tail and body.strip(b"\0 \t"):
         return None
-    is_bounded = text[(after := _skip_space(text, end)) : after + 1] in ("", "{")
-    is_record = isinstance(value, dict) and is_bounded and not _UNDECODED.search(text, at, end)
-    return (value, end) if is_record else None
+    ending = line.raw[len(body) :] or b"\n"
+    mended = b"".join(record.text.encode() + ending for record in records)
+    return line._replace(values=[record.value for record in records], mended=mended)
 
 
-def _whole_records(text: str, ends_line: bool) -> tuple[list[tuple[Any, str]], str, bool]:
-    """The records in `text`; what is left after the last; whether that is just a torn record."""
-    found: list[tuple[Any, str]] = []
-    at = settled = _skip_space(text, 0)
-    tears, is_torn = 0, False
+def _salvage(text: str, *, ends_line: bool) -> _Salvage:
+    """The whole records in `text`, which may be glued to each other and to torn fragments."""
+    records: list[_Record] = []
+    at = skip_space(text, 0)
+    rest_start = at
+    tears = 0
     while text.startswith("{", at) and tears < _MAX_TEARS:
-        if record := _record_at(text, at):
-            found.append((record[0], text[at : record[1]]))
-            at = settled = _skip_space(text, record[1])
+        record = _record_at(text, at)
+        if record:
+            records.append(record)
+            at = skip_space(text, record.end)
+            rest_start = at
             continue
         tears += 1
-        end, keys, nested = _valid_prefix(text, at)
-        # A record appended where a value was due reads as that value. It counts as a record
-        # only if it begins as the fragment does, and something shows that it ended there.
-        inner = _record_at(text, nested) if nested is not None else None
-        is_ended = ends_line or end < len(text)
-        if nested and inner and is_ended and keys and list(inner[0])[: len(keys)] == keys:
-            at = nested
-        elif end == len(text):
-            is_torn = True
-            break
-        elif text[end] == "{":
-            at = end
-        elif end - 2 > at and text.startswith('{"', end - 2):  # that quote closed a torn string
-            at = end - 2
+        fragment = json_prefix.scan(text, at)
+        appended_start = _start_of_appended_record(text, fragment, ends_line=ends_line)
+        if appended_start is not None:
+            at = appended_start
+        elif fragment.end == len(text):
+            return _Salvage(records, text[rest_start:], is_rest_torn=True)
+        elif text[fragment.end] == "{":
+            at = fragment.end
+        elif fragment.end - 2 > at and text.startswith('{"', fragment.end - 2):
+            # The first quote of the next record has closed a torn string.
+            at = fragment.end - 2
         else:
             break
-    return found, text[settled:], is_torn
+    return _Salvage(records, text[rest_start:], is_rest_torn=False)
 
 
-def _valid_prefix(text: str, start: int) -> tuple[int, list[str], int | None]:
-    """How far the object at `start` is valid JSON; its own keys so far; and where the inner
-    object that closes right there began."""
-    at, expecting = start, "value"
-    opened: list[int] = []
-    keys: list[str] = []
-    nested = None
-    while (at := _skip_space(text, at)) < len(text):
-        char, inside = text[at], text[opened[-1]] if opened else ""
-        closed, step = None, 1
-        if char in "{[" and expecting in ("value", "value or end"):
-            opened.append(at)
-            expecting = "key or end" if char == "{" else "value or end"
-        elif inside + char in ("{}", "[]") and expecting.endswith("end"):
-            closed, expecting = opened.pop(), "comma or end"
-            if not opened:
-                return at, keys, None
-        elif char == "," and expecting == "comma or end":
-            expecting = "key" if inside == "{" else "value"
-        elif char == ":" and expecting == "colon":
-            expecting = "value"
-        elif expecting.startswith("value") or (expecting.startswith("key") and char == '"'):
-            token = _STRING.match(text, at) or _SCALAR.match(text, at)
-            if token is None:
-                torn = _TORN_TOKEN.match(text, at)
-                return torn.end() if torn else at, keys, None
-            if expecting.startswith("key") and len(opened) == 1:
-                keys.append(json.loads(token[0]))
-            step, expecting = len(token[0]), "colon" if expecting[0] == "k" else "comma or end"
-        else:
-            break
-        at, nested = at + step, closed
-    return at, keys, nested
+def _start_of_appended_record(text: str, fragment: Prefix, *, ends_line: bool) -> int | None:
+    """Where a record begins that was appended to `fragment` just where a value was due.
+
+    It reads as that value. So it counts as a record only if it begins with the fragment's keys,
+    and something shows that it ended there.
+    """
+    is_ended = ends_line or fragment.end < len(text)
+    if fragment.nested_start is None or not fragment.keys or not is_ended:
+        return None
+    inner = _record_at(text, fragment.nested_start)
+    if inner and list(inner.value)[: len(fragment.keys)] == fragment.keys:
+        return fragment.nested_start
+    return None
+
+
+def _record_at(text: str, start: int) -> _Record | None:
+    """The object at `start`, if it is whole, and another object or nothing follows it."""
+    try:
+        value, end = DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+    following = skip_space(text, end)
+    is_bounded = following == len(text) or text[following] == "{"
+    if not isinstance(value, dict) or not is_bounded or _UNDECODED.search(text, start, end):
+        return None
+    return _Record(value, text[start:end], end)
