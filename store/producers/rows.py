@@ -1,51 +1,60 @@
-"""The records of predictor datasets: their keys, and the files that they name."""
+"""The rows of predictor datasets: their keys, and the files that they name."""
 
 import json
 import os
-import re
 from typing import Any
 
 from blake3 import blake3
 
-MANIFEST, TWIN, SHARDS = "manifest.jsonl", "train_eval_manifest.jsonl", "manifests"
-# Written by runstow's own writer: the BLAKE3 of each file that the row names.
+# A row also has whatever metadata its job added, so its fields can't be listed.
+Row = dict[str, Any]
+# A row's case, seed and chunk, as text. The row of a worker's shard has no seed.
+Key = tuple[str, ...]
+
+# The field in which runstow's own writer records the BLAKE3 of each file that the row names.
 HASHES = "blake3"
-TEMP = re.compile(r".+\.tmp\.[0-9]+|\.tmp[0-9A-Za-z]{6}", re.DOTALL)
+_FILE_FIELDS = ("case_tensor_file", "tensor_file", "step_tensor_file")
+_IDENTITY_BYTES = 12
 
 
-def is_sharded(row: Any) -> bool:
-    return isinstance(row, dict) and "step_tensor_file" in row and "case_tensor_file" in row
+def is_sharded(record: Any) -> bool:
+    """Whether a JSON value is the kind of row that a worker's shard has."""
+    if not isinstance(record, dict):
+        return False
+    return "case_tensor_file" in record and "step_tensor_file" in record
 
 
-def is_row(row: Any) -> bool:
-    return is_sharded(row) or (
-        isinstance(row, dict) and {"tensor_file", "case_tensor_file"} <= row.keys()
-    )
+def is_row(record: Any) -> bool:
+    """Whether a JSON value is a row of either kind, and not some other program's record."""
+    if not isinstance(record, dict) or "case_tensor_file" not in record:
+        return False
+    return "tensor_file" in record or "step_tensor_file" in record
 
 
-def key_of(row: dict[str, Any]) -> tuple[str, ...]:
-    names = ("case_id", "chunk_id") if is_sharded(row) else ("case_id", "seed", "chunk_id")
-    return tuple(str(row.get(name)) for name in names)
+def key_of(row: Row) -> Key:
+    fields = ("case_id", "chunk_id") if is_sharded(row) else ("case_id", "seed", "chunk_id")
+    return tuple(str(row.get(field)) for field in fields)
 
 
-def files_of(row: Any) -> list[str]:
+def files_of(record: Any) -> list[str]:
     """The paths as the row spells them; none for a record of some other program."""
-    if not is_row(row):
+    if not is_row(record):
         return []
-    blocks = row.get("clean_prefeature_files")
-    paths = [
-        row[key] for key in ("case_tensor_file", "tensor_file", "step_tensor_file") if key in row
-    ]
-    paths += blocks.values() if isinstance(blocks, dict) else []
+    paths = [record[field] for field in _FILE_FIELDS if field in record]
+    blocks = record.get("clean_prefeature_files")
+    if isinstance(blocks, dict):
+        paths.extend(blocks.values())
     return [path for path in paths if isinstance(path, str)]
 
 
 def locate(folder: str, named: str) -> str | None:
     """Where a named file is, or None if that would be outside `folder`."""
     path = os.path.normpath(os.path.join(folder, named))
-    return path if path.startswith(folder + "/") and named.isprintable() else None
+    if path.startswith(folder + "/") and named.isprintable():
+        return path
+    return None
 
 
-def identity(row: Any) -> bytes:
-    """Equal for equal records, however they are spelled. NaN equals NaN."""
-    return blake3(json.dumps(row, sort_keys=True).encode()).digest(12)
+def identity(record: Any) -> bytes:
+    """A digest that is equal for equal records, however they are spelled. NaN equals NaN."""
+    return blake3(json.dumps(record, sort_keys=True).encode()).digest(_IDENTITY_BYTES)

@@ -1,34 +1,45 @@
 """Twin manifests: when the second may be completed from the first, and how."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from runstow.store.producers import rows
+from runstow.store.producers.datasets import MANIFEST
 
+# Each record with its line, as `jsonl.Line.parts` gives them.
 Lines = Iterator[tuple[Any, bytes]]
-_SLACK_NS = 60 * 10**9
+# A writer appends to both at once, so a twin that is newer than this was changed by a person.
+_MAX_NEWER_NS = 60 * 10**9
 
 
 def obstacle(main: list[bytes], twin: list[bytes], newer_by_ns: int) -> str | None:
     """Why the twin must be left as it is, given the identities of both files' rows."""
-    remaining = iter(main)
-    if not all(identity in remaining for identity in twin):
-        return f"has rows that {rows.MANIFEST} lacks, or has them in another order"
-    if newer_by_ns > _SLACK_NS:
-        return f"lacks rows of {rows.MANIFEST}, but is newer: it may be filtered by hand"
+    if not _is_subsequence(twin, main):
+        return f"has rows that {MANIFEST} lacks, or has them in another order"
+    if newer_by_ns > _MAX_NEWER_NS:
+        return f"lacks rows of {MANIFEST}, but is newer: it may be filtered by hand"
     return None
+
+
+def _is_subsequence(part: list[bytes], whole: list[bytes]) -> bool:
+    # Each search uses up the iterator as far as its match, so the next one starts from there.
+    remaining = iter(whole)
+    return all(identity in remaining for identity in part)
 
 
 def completed(main: Lines, twin: Lines) -> Iterator[bytes]:
     """The twin's own lines, with the missing ones put in their places."""
-    upcoming = next(twin, None)
+    at_end = (None, b"")  # No real line is empty: even a blank one has its newline.
+    twin_row, twin_text = next(twin, at_end)
     for row, text in main:
-        while upcoming and not upcoming[1].strip():
-            yield upcoming[1]
-            upcoming = next(twin, None)
-        if upcoming and rows.identity(upcoming[0]) == rows.identity(row):
-            text, upcoming = upcoming[1], next(twin, None)
-        if text.strip():
+        while twin_text.isspace():
+            yield twin_text
+            twin_row, twin_text = next(twin, at_end)
+        if twin_text and rows.identity(twin_row) == rows.identity(row):
+            yield twin_text
+            twin_row, twin_text = next(twin, at_end)
+        elif text.strip():
             yield text
-    yield from (text for _, text in itertools.chain(filter(None, [upcoming]), twin))
+    while twin_text:
+        yield twin_text
+        twin_row, twin_text = next(twin, at_end)

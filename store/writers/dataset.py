@@ -6,7 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from blake3 import blake3
@@ -14,18 +14,61 @@ from blake3 import blake3
 from runstow.store.api import PathLike, Store
 from runstow.store.errors import ConflictError, InputError
 from runstow.store.producers import rows
-from runstow.store.producers.rows import HASHES
+from runstow.store.producers.datasets import CASES
+from runstow.store.producers.rows import HASHES, Key, Row
 from runstow.store.system import disk
 from runstow.store.system.source import hash_file
 from runstow.store.tensors.formats import detect
 from runstow.store.writers import arrays, manifests
 from runstow.store.writers.arrays import Array
-from runstow.store.writers.manifests import Row
 from runstow.store.writers.session import WriterSession
 
 
+class _Chunk(NamedTuple):
+    """Which chunk is meant. It has a seed in twin manifests, and none in a shard."""
+
+    case_id: int
+    chunk_id: int
+    seed: int | None
+
+    @property
+    def key(self) -> Key:
+        parts = (self.case_id, self.seed, self.chunk_id)
+        return tuple(str(part) for part in parts if part is not None)
+
+    @property
+    def key_fields(self) -> dict[str, int]:
+        fields = {"case_id": self.case_id, "chunk_id": self.chunk_id}
+        if self.seed is not None:
+            fields["seed"] = self.seed
+        return fields
+
+    @property
+    def file(self) -> str:
+        if self.seed is None:
+            return f"steps/case_{self.case_id:06d}/{self._file_name}"
+        return f"chunks/case_{self.case_id:02d}_seed_{self.seed}/{self._file_name}"
+
+    @property
+    def _file_name(self) -> str:
+        return f"chunk_{self.chunk_id:02d}.safetensors"
+
+    def block_file(self, block: int) -> str:
+        return f"clean_prefeature/block_{block:02d}/case_{self.case_id:06d}/{self._file_name}"
+
+    def file_fields(self, blocks: list[int]) -> Row:
+        """The fields in which its row names its own files."""
+        if self.seed is not None:
+            return {"tensor_file": self.file}
+        return {
+            "step_tensor_file": self.file,
+            "clean_prefeature_files": {str(block): self.block_file(block) for block in blocks},
+            "candidate_block_ids": blocks,
+        }
+
+
 class DatasetWriter:
-    """Twin manifests, or with `worker`, that worker's shard.
+    """Writes a predictor dataset: its twin manifests, or with `worker`, that worker's shard.
 
     Floats are stored as `dtype`; `dtypes` maps globs of tensor names to exceptions. `validate` gets
     "case", "chunk" or "block" and that file's tensors as numpy arrays, and raises to refuse them.
@@ -43,13 +86,18 @@ class DatasetWriter:
         store: Store | None = None,
         made_from: Iterable[str] = (),
     ) -> None:
-        self._is_sharded, self._validate = worker is not None, validate
-        usual = {"*_timestep": "int64"} if self._is_sharded else {"*timestep*": "float32"}
-        self._dtypes = [
-            (g, arrays.dtype_name(d)) for g, d in [*(dtypes or {}).items(), *usual.items()]
-        ]
-        self._dtype = None if dtype is None else arrays.dtype_name(dtype)
-        self._session = WriterSession(folder, manifests.own_names(worker)[0], ref, store, made_from)
+        self._is_sharded = worker is not None
+        self._validate = validate
+        # The first glob that matches counts, so the caller's come before the usual one.
+        self._dtypes_by_glob = {
+            glob: arrays.dtype_name(wanted) for glob, wanted in (dtypes or {}).items()
+        }
+        if self._is_sharded:
+            self._dtypes_by_glob.setdefault("*_timestep", "int64")
+        else:
+            self._dtypes_by_glob.setdefault("*timestep*", "float32")
+        self._float_dtype = None if dtype is None else arrays.dtype_name(dtype)
+        self._session = WriterSession(folder, manifests.own_name(worker), ref, store, made_from)
         self._case_hashes: dict[str, str] = {}
         try:
             self._manifests = manifests.Manifests(self._session, worker)
@@ -64,83 +112,44 @@ class DatasetWriter:
         self.close()
 
     def close(self) -> None:
+        """Release the directory. All that was saved is durable already."""
         self._session.release()
-
-    def _at(self, name: str) -> str:
-        return f"{self._session.folder}/{name}"
-
-    def _case_file(self, case_id: int) -> str:
-        return f"cases/case_{case_id:0{6 if self._is_sharded else 2}d}.safetensors"
-
-    def _key(self, case_id: int, chunk_id: int, seed: int | None) -> Row:
-        if (seed is None) != self._is_sharded:
-            raise InputError(
-                "a row of twin manifests has a seed, and a row of a worker's shard has none"
-            )
-        return {"case_id": int(case_id), "chunk_id": int(chunk_id)} | (
-            {} if seed is None else {"seed": int(seed)}
-        )
-
-    def _known(self, key: Row) -> Row | None:
-        return self._manifests.rows.get(_parts_of(key))
-
-    def _is_sound(self, named: str, digest: str | None = None) -> bool:
-        path = rows.locate(self._session.folder, named)
-        if not (path and os.path.isfile(path := os.path.realpath(path))):
-            return False
-        return hash_file(path) == digest if digest else not detect.damage(path)
 
     def is_done(
         self, case_id: int, chunk_id: int, *, seed: int | None = None, verify: bool = False
     ) -> bool:
         """Whether the key has a row whose files look whole; with `verify`, have its hashes."""
-        row = self._known(self._key(case_id, chunk_id, seed))
-        hashes = row.get(HASHES, {}) if row and verify else {}
-        return row is not None and all(self._is_sound(n, hashes.get(n)) for n in rows.files_of(row))
+        row = self._manifests.rows.get(self._chunk(case_id, chunk_id, seed).key)
+        if row is None:
+            return False
+        hashes = row.get(HASHES, {}) if verify else {}
+        return all(self._is_sound(named, hashes.get(named)) for named in rows.files_of(row))
 
     def forget(self, case_id: int, chunk_id: int, *, seed: int | None = None) -> None:
         """Drop a key's row, so that it may be saved with other values."""
         self._session.require_open()
-        self._manifests.drop(_parts_of(self._key(case_id, chunk_id, seed)))
-
-    def _converted(self, kind: str, tensors: Mapping[str, Any]) -> dict[str, Array]:
-        if not isinstance(tensors, Mapping):
-            raise InputError(f"a {kind} is a mapping from names to tensors")
-        converted = {}
-        for name, value in tensors.items():
-            array = arrays.on_host(name, value)
-            exceptions = (d for glob, d in self._dtypes if fnmatch.fnmatchcase(name, glob))
-            dtype = next(exceptions, self._dtype if array.is_float else None)
-            if dtype and "float" not in dtype and not np.isfinite(array.numpy()).all():
-                raise InputError(f"{name} has values that {dtype} can't hold")
-            converted[name] = array.cast(dtype or array.dtype)
-        if self._validate:
-            self._validate(kind, {name: array.numpy() for name, array in converted.items()})
-        return converted
-
-    def _write(self, named: str, tensors: Mapping[str, Array]) -> None:
-        with self._session.replacing(self._at(named)) as sink:
-            sink.write_each(arrays.safetensors_blocks(tensors))
+        self._manifests.drop(self._chunk(case_id, chunk_id, seed).key)
 
     def save_case(self, case_id: int, tensors: Mapping[str, Any]) -> Path:
         """Write what a case's chunks share. A sound file stays, since rows may have its hash."""
         self._session.require_open()
-        named, converted = self._case_file(case_id), self._converted("case", tensors)
-        digest, every = _hash_of(converted), self._manifests.rows.values()
-        if not self._is_sound(named, digest):
-            recorded = next((r[HASHES][named] for r in every if named in r.get(HASHES, ())), None)
-            if self._is_sound(named, recorded):
-                warnings.warn(
-                    f"the recomputed {named} differs; the earlier one stays", stacklevel=2
-                )
-            elif recorded not in (None, digest):
-                raise ConflictError(
-                    f"{named} is lost, and differs when recomputed; forget() its chunks"
-                )
-            else:
-                self._write(named, converted)
-                self._case_hashes.pop(named, None)
-        return Path(self._at(named))
+        named = self._case_file(case_id)
+        path = Path(self._at(named))
+        content = self._serialized("case", tensors)
+        digest = blake3(content).hexdigest()
+        if self._is_sound(named, digest):
+            return path
+        recorded = self._recorded_hash(named)
+        if self._is_sound(named, recorded):
+            warnings.warn(f"the recomputed {named} differs; the earlier one stays", stacklevel=2)
+            return path
+        if recorded not in (None, digest):
+            raise ConflictError(
+                f"{named} is lost, and differs when recomputed; call forget() for its chunks first"
+            )
+        self._write(named, content)
+        self._case_hashes.pop(named, None)
+        return path
 
     def save_chunk(
         self,
@@ -154,80 +163,149 @@ class DatasetWriter:
     ) -> Path:
         """Write a key's tensors, then its row. `blocks` are a shard's clean prefeature files."""
         self._session.require_open()
-        key, case = self._key(case_id, chunk_id, seed), self._case_file(case_id)
-        if not self._is_sound(case):
+        chunk = self._chunk(case_id, chunk_id, seed)
+        blocks = blocks or {}
+        if not self._is_sound(self._case_file(case_id)):
             raise InputError(f"save_case({case_id}, ...) must come before that case's chunks")
-        row, files = self._layout(key, list(blocks or {}))
-        contents = [self._converted("chunk", tensors)]
-        contents += [self._converted("block", block) for block in (blocks or {}).values()]
-        if case not in self._case_hashes:
-            for path in (self._at(case), self._at("cases")):  # another writer may have made it
-                disk.sync_path(path)
-            self._case_hashes[case] = hash_file(os.path.realpath(self._at(case)))
-        hashes = {case: self._case_hashes[case]} | dict(
-            zip(files, map(_hash_of, contents), strict=True)
-        )
-        own = key | row | {"case_tensor_file": case, HASHES: hashes}
-        if taken := sorted(own.keys() & (metadata or {}).keys()):
-            raise InputError(f"metadata can't set {taken[0]}, which the writer sets")
-        line = arrays.json_line(
-            {"schema_version": 4 if self._is_sharded else 1, **(metadata or {}), **own},
-            sort_keys=True,
-        )
-        row, known = json.loads(line), self._known(key)
-        if known:
-            _require_same(known, row, key)
-        for named, content in zip(files, contents, strict=True):
-            # Under a row without hashes, a sound file is the row's own, and stays.
-            if not (known and self._is_sound(named, known.get(HASHES, {}).get(named))):
-                self._write(named, content)
-        if not known:
-            self._manifests.append(row, line)
-        return Path(self._at(files[0]))
+        if blocks and not self._is_sharded:
+            raise InputError("only a worker's shard has blocks; pass worker= to write one")
 
-    def _layout(self, key: Row, blocks: list[int]) -> tuple[Row, list[str]]:
-        case, leaf = key["case_id"], f"chunk_{key['chunk_id']:02d}.safetensors"
-        if not self._is_sharded:
-            if blocks:
-                raise InputError("only a worker's shard has blocks")
-            named = f"chunks/case_{case:02d}_seed_{key['seed']}/{leaf}"
-            return {"tensor_file": named}, [named]
-        named = f"steps/case_{case:06d}/{leaf}"
-        clean = {
-            str(block): f"clean_prefeature/block_{block:02d}/case_{case:06d}/{leaf}"
-            for block in blocks
-        }
-        row = {
-            "step_tensor_file": named,
-            "clean_prefeature_files": clean,
-            "candidate_block_ids": blocks,
-        }
-        return row, [named, *clean.values()]
+        contents = {chunk.file: self._serialized("chunk", tensors)}
+        for block, block_tensors in blocks.items():
+            contents[chunk.block_file(block)] = self._serialized("block", block_tensors)
+        line = self._row_line(chunk, list(blocks), contents, metadata or {})
+        row = json.loads(line)
+
+        earlier = self._manifests.rows.get(chunk.key)
+        if earlier:
+            _require_same(earlier, row, chunk)
+            for named, content in contents.items():
+                # Under a row without hashes, a sound file is the row's own, and stays.
+                if not self._is_sound(named, earlier.get(HASHES, {}).get(named)):
+                    self._write(named, content)
+        else:
+            for named, content in contents.items():
+                self._write(named, content)
+            self._manifests.append(row, line)
+        return Path(self._at(chunk.file))
 
     def publish(self) -> str | None:
         """Store the dataset as it is now: all manifests, and the files that their rows name."""
-        plan, keys = manifests.snapshot(self._session.folder)
-        return self._session.publish(self._session.folder, {"rows": keys}, plan)
+        folder = self._session.folder
+        snapshot = manifests.snapshot(folder)
+        return self._session.publish(folder, {"rows": snapshot.key_count}, snapshot.plan)
+
+    def _at(self, named: str) -> str:
+        return f"{self._session.folder}/{named}"
+
+    def _case_file(self, case_id: int) -> str:
+        digits = 6 if self._is_sharded else 2
+        return f"{CASES}/case_{case_id:0{digits}d}.safetensors"
+
+    def _chunk(self, case_id: int, chunk_id: int, seed: int | None) -> _Chunk:
+        if (seed is None) != self._is_sharded:
+            raise InputError(
+                "a row of twin manifests has a seed, and a row of a worker's shard has none"
+            )
+        return _Chunk(int(case_id), int(chunk_id), seed=None if seed is None else int(seed))
+
+    def _is_sound(self, named: str, digest: str | None = None) -> bool:
+        """Whether a file has this hash, or if none is given, passes its format check."""
+        path = rows.locate(self._session.folder, named)
+        if path is None:
+            return False
+        path = os.path.realpath(path)
+        if not os.path.isfile(path):
+            return False
+        if digest:
+            return hash_file(path) == digest
+        return not detect.damage(path)
+
+    def _recorded_hash(self, named: str) -> str | None:
+        """The hash that the first row with one has for a file."""
+        for row in self._manifests.rows.values():
+            hashes: dict[str, str] = row.get(HASHES, {})
+            if named in hashes:
+                return hashes[named]
+        return None
+
+    def _durable_case_hash(self, named: str) -> str:
+        """The hash of a case file, which is made durable before the first row names it."""
+        if named not in self._case_hashes:
+            # Another writer may have made it, and not have synced it.
+            disk.sync_path(self._at(named))
+            disk.sync_path(self._at(CASES))
+            self._case_hashes[named] = hash_file(os.path.realpath(self._at(named)))
+        return self._case_hashes[named]
+
+    def _row_line(
+        self,
+        chunk: _Chunk,
+        blocks: list[int],
+        contents: dict[str, bytes],
+        metadata: Mapping[str, Any],
+    ) -> bytes:
+        """A chunk's row as a line of the manifest. `contents` has its files, by name."""
+        case_file = self._case_file(chunk.case_id)
+        hashes = {named: blake3(content).hexdigest() for named, content in contents.items()}
+        hashes[case_file] = self._durable_case_hash(case_file)
+        own_fields = {
+            **chunk.key_fields,
+            **chunk.file_fields(blocks),
+            "case_tensor_file": case_file,
+            HASHES: hashes,
+        }
+        taken = own_fields.keys() & metadata.keys()
+        if taken:
+            raise InputError(f"metadata can't set {min(taken)}, which the writer sets")
+        schema_version = 4 if self._is_sharded else 1
+        row = {"schema_version": schema_version, **metadata, **own_fields}
+        return arrays.json_line(row, sort_keys=True)
+
+    def _serialized(self, kind: str, tensors: Mapping[str, Any]) -> bytes:
+        """The file of a case, a chunk or a block, once its tensors are converted and validated."""
+        if not isinstance(tensors, Mapping):
+            raise InputError(f"a {kind} must be a mapping from names to tensors")
+        converted = {name: self._converted(name, value) for name, value in tensors.items()}
+        if self._validate:
+            self._validate(kind, {name: array.numpy() for name, array in converted.items()})
+        return b"".join(arrays.safetensors_blocks(converted))
+
+    def _converted(self, name: str, value: Any) -> Array:
+        array = arrays.on_host(name, value)
+        dtype = self._wanted_dtype(name, array)
+        if dtype is None:
+            return array
+        if "float" not in dtype and not np.isfinite(array.numpy()).all():
+            raise InputError(f"{name} has values that {dtype} can't hold")
+        return array.cast(dtype)
+
+    def _wanted_dtype(self, name: str, array: Array) -> str | None:
+        """What to convert a tensor to, or None to leave it as it is."""
+        for glob, dtype in self._dtypes_by_glob.items():
+            if fnmatch.fnmatchcase(name, glob):
+                return dtype
+        return self._float_dtype if array.is_float else None
+
+    def _write(self, named: str, content: bytes) -> None:
+        whole = memoryview(content)
+        with self._session.replacing(self._at(named)) as sink:
+            # It goes in blocks, so that the disk can follow and the last fsync is short.
+            for start in range(0, len(whole), disk.BLOCK_BYTES):
+                sink.write(whole[start : start + disk.BLOCK_BYTES])
 
 
-def _parts_of(key: Row) -> manifests.Key:
-    return tuple(str(key[name]) for name in ("case_id", "seed", "chunk_id") if name in key)
-
-
-def _require_same(known: Row, row: Row, key: Row) -> None:
-    names = (known.keys() | row.keys()) - {HASHES}
-    differing = sorted(n for n in names if rows.identity(known.get(n)) != rows.identity(row.get(n)))
-    differing += [
-        file for file, digest in known.get(HASHES, {}).items() if row[HASHES].get(file) != digest
-    ]
+def _require_same(earlier: Row, row: Row, chunk: _Chunk) -> None:
+    """Raise unless a recomputed row has the earlier one's fields, and any hashes that it has."""
+    differing = []
+    for field in sorted((earlier.keys() | row.keys()) - {HASHES}):
+        if rows.identity(earlier.get(field)) != rows.identity(row.get(field)):
+            differing.append(field)
+    for named, digest in earlier.get(HASHES, {}).items():
+        if row[HASHES].get(named) != digest:
+            differing.append(named)
     if differing:
         raise ConflictError(
-            f"recomputed, {key} differs in {', '.join(differing)}; forget() lets it change"
+            f"the recomputed row of {chunk.key_fields} differs in {', '.join(differing)}; "
+            "call forget() first if it is meant to change"
         )
-
-
-def _hash_of(tensors: Mapping[str, Array]) -> str:
-    hasher = blake3()
-    for block in arrays.safetensors_blocks(tensors):
-        hasher.update(block)
-    return hasher.hexdigest()

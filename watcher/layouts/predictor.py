@@ -2,278 +2,321 @@
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from runstow.store.producers import jsonl, rows, twins
-from runstow.store.producers.rows import MANIFEST, SHARDS, TWIN
+from runstow.store.producers import datasets, jsonl, rows, twins
+from runstow.store.producers.datasets import CASES, MANIFEST, SHARDS, TWIN
 from runstow.store.repository import Member, Plan
 from runstow.store.system.text import count
-from runstow.store.tensors.formats.names import is_tensor_name
-from runstow.watcher.layouts import logs, loose
+from runstow.watcher.layouts import log_repairs, logs, loose
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit
 from runstow.watcher.layouts.folders import Folder
+from runstow.watcher.layouts.log_repairs import Log
+from runstow.watcher.layouts.predictor_dataset import Condition, Dataset, Manifest, manifest_paths
 from runstow.watcher.layouts.view import View
 
-_FOLDERS = {"cases", "chunks", "steps", "clean_prefeature", SHARDS, "logs"}
+_LOGS = "logs"
+_CHUNK_FOLDERS = {"chunks", "steps"}
+_FOLDERS = {CASES, *_CHUNK_FOLDERS, "clean_prefeature", SHARDS, _LOGS}
+_LINES_TO_RECOGNIZE = 20
+_MAX_OUTSIDE_REPORTS = 5
+_MAX_PATH_SHOWN = 200
+# What is said of a file that has a row, in each condition that is only reported.
+_REPORTED = {
+    Condition.MISSING: "has a row, but is missing (is a mount absent?)",
+    Condition.HOLES: "has holes, which read as zeros",
+    Condition.LINKED: "has a row, but is reached through a symlink, which is not followed",
+    Condition.UNREADABLE: "can't be read",
+}
 
 
-def _manifests(folder: Folder) -> list[str]:
-    shards = sorted(name for name in folder.peek(SHARDS) if name.endswith(".jsonl"))
-    names = [name for name in (MANIFEST, TWIN) if name in folder.files]
-    return [folder.at(name) for name in [*names, *(f"{SHARDS}/{shard}" for shard in shards)]]
+class _Group(NamedTuple):
+    """Manifests that are repaired together: the twins, or shards that share a damaged file."""
+
+    manifests: list[Manifest]
+    ties: set[str]  # what they share: damaged files, and for the twins, their folder
+
+    @property
+    def first(self) -> Manifest:
+        return self.manifests[0]
+
+    @property
+    def paths(self) -> list[str]:
+        return [manifest.path for manifest in self.manifests]
+
+    def files(self) -> set[str]:
+        """The files that their rows name."""
+        return {path for manifest in self.manifests for path in manifest.files}
 
 
 def claim(view: View, free: set[str]) -> set[str]:
+    folder = view.folder
     # Manifests are listed before tensors, so a row that is read never names an unlisted file.
-    folder, manifests = view.folder, _manifests(view.folder)
-    has_cases = any(name.lstrip(".").startswith(("case_", "tmp")) for name in folder.peek("cases"))
-    has_shape = has_cases and bool({"chunks", "steps"} & folder.dirs)
-    if has_shape or any(map(_starts_with_a_row, manifests)):
+    manifests = manifest_paths(folder)
+    has_cases = any(name.lstrip(".").startswith(("case_", "tmp")) for name in folder.peek(CASES))
+    has_chunks = bool(_CHUNK_FOLDERS & folder.dirs)
+    if (has_cases and has_chunks) or any(_starts_with_a_row(path) for path in manifests):
         return (free - folder.dirs) | (free & _FOLDERS)
     return set()
 
 
 def _starts_with_a_row(path: str) -> bool:
-    lines = itertools.islice(jsonl.read(path), 20)
-    return any(rows.is_row(value) for line in lines for value in line.values)
-
-
-@dataclass
-class _Manifest:
-    log: logs.Log
-    identities: list[bytes] = field(default_factory=list)
-    files: set[str] = field(default_factory=set)
-    has_twin_rows: bool = False
-
-
-class _Dataset:
-    def __init__(self, view: View) -> None:
-        self.view = view
-        self.hashes: dict[str, str] = {}
-        self.conflicts: list[Finding] = []
-        self.outside: list[tuple[str, int, str]] = []
-        self._keys: dict[tuple[str, ...], tuple[bytes, str, int]] = {}
-        self.manifests = {path: self._read(path) for path in _manifests(view.folder)}
-        self.named = {path for manifest in self.manifests.values() for path in manifest.files}
-        self.temps = {
-            p for p in view.files if rows.TEMP.fullmatch(os.path.basename(p))
-        } - self.named
-        tensors = {p for p in view.files if is_tensor_name(os.path.basename(p))} | self.named
-        self.states = {path: self._state(path) for path in sorted(tensors)}
-
-    def _read(self, path: str) -> _Manifest:
-        manifest, conflicts = _Manifest(logs.Log(path)), list[Finding]()
-        is_shard = os.path.dirname(path) != self.view.path
-
-        def visit(row: Any, number: int) -> bool:
-            manifest.identities.append(identity := rows.identity(row))
-            if not rows.is_row(row):
-                return False
-            manifest.has_twin_rows |= not rows.is_sharded(row)
-            for named in rows.files_of(row):
-                if not (file := rows.locate(self.view.path, named)):
-                    self.outside.append((path, number, named))
-                    continue
-                manifest.files.add(file)
-                if isinstance(row.get(rows.HASHES), dict):
-                    self.hashes[file] = str(row[rows.HASHES].get(named))
-            if is_shard and rows.is_sharded(row):
-                first = self._keys.setdefault(rows.key_of(row), (identity, path, number))
-                if first[0] != identity and len(conflicts) < 5:
-                    other = f"line {first[2]} of {os.path.basename(first[1])}"
-                    summary = f"line {number} has the same case and chunk as {other}, but differs"
-                    conflicts.append(
-                        Finding("conflict", path, summary, blocks_resume=first[1] == path)
-                    )
-            return is_shard and rows.is_sharded(row)
-
-        manifest.log = logs.read(self.view, path, visit)
-        # Its writer raises at a conflict within the shard, but runs on beside one between shards.
-        manifest.log.reports += [finding for finding in conflicts if finding.blocks_resume]
-        self.conflicts += [finding for finding in conflicts if not finding.blocks_resume]
-        return manifest
-
-    def _state(self, path: str) -> str:
-        """Empty for a sound file; else "missing", "linked", "holes", "unreadable" or the damage."""
-        if path not in self.view.files:
-            if not os.path.lexists(path):
-                return "missing"
-            if os.path.realpath(path) != path or not os.path.isfile(path):
-                return "linked"
-        try:
-            is_holed = self.view.has_holes(path)
-            problem = self.view.damage(path) if is_tensor_name(os.path.basename(path)) else None
-        except PermissionError:
-            return "unreadable"
-        return f"damaged: {problem}" if problem else "holes" if is_holed else ""
-
-    def damaged(self, paths: set[str]) -> set[str]:
-        return {path for path in paths if self.states[path].startswith("damaged")}
-
-    def groups(self) -> list[list[_Manifest]]:
-        """The manifests that are repaired together: twins, and shards that share a damaged file."""
-        groups: list[tuple[list[_Manifest], set[str]]] = []
-        for path, manifest in self.manifests.items():
-            members, ties = [manifest], self.damaged(manifest.files)
-            ties |= {self.view.path} & {os.path.dirname(path)}
-            for group in [group for group in groups if group[1] & ties]:
-                groups.remove(group)
-                members, ties = group[0] + members, ties | group[1]
-            groups.append((members, ties))
-        return [members for members, _ in groups]
+    lines = itertools.islice(jsonl.read(path), _LINES_TO_RECOGNIZE)
+    return any(rows.is_row(record) for line in lines for record in line.values)
 
 
 def look(view: View, names: set[str]) -> list[Unit]:
-    dataset, units = _Dataset(view), []
-    temps, whole = set(dataset.temps), [view.folder.at(name) for name in sorted(names)]
-    # A worker that has moved on to a new case has files that no row ties to it yet.
-    listed = {os.path.dirname(path) for path in dataset.named}
-    strays = sorted(p for p in temps | dataset.states.keys() if os.path.dirname(p) not in listed)
-    latest = max(dataset.manifests, key=lambda path: view.files[path].st_mtime_ns, default="")
-    for group in dataset.groups():
-        paths = [manifest.log.path for manifest in group]
-        files = {file for manifest in group for file in manifest.files}
-        is_whole_dataset = os.path.dirname(paths[0]) == view.path
-        if is_whole_dataset:
-            roots, own_temps = [paths[0], *whole], set(temps)
-        else:
-            folders = {os.path.dirname(file) for file in files} - {view.folder.at("cases")}
-            stems = [os.path.basename(path).removesuffix(".jsonl") for path in paths]
-            own_temps = {t for t in temps if os.path.dirname(t) in folders or _has_stem(t, stems)}
-            own_logs = [
-                view.folder.at(f"logs/{n}") for n in view.folder.peek("logs") if _has_stem(n, stems)
-            ]
-            roots = [*paths, *own_logs, *sorted(own_temps), *sorted(folders)]
-            roots += strays if latest in paths else []
-            roots += sorted(file for file in files if os.path.dirname(file) not in folders)
-        temps -= own_temps
-        findings = [*_findings(dataset, group, files), *loose.leftovers(own_temps)]
-        units.append(Unit(roots, findings, own_folder=view.path if is_whole_dataset else ""))
-    units += [Unit([temp], loose.leftovers({temp})) for temp in sorted(temps)]
-    for path in sorted(dataset.damaged(dataset.states.keys() - dataset.named)):
-        if os.path.dirname(path) == view.folder.at("cases"):  # its writer would never replace it
-            summary = f"set aside a case file that is {dataset.states[path]}"
-            units.append(Unit([path], [Finding("dataset-case", path, summary, [SetAside(path)])]))
-    others = [p for p in view.files if logs.is_log(view, p) and p not in dataset.manifests]
-    for path in others:
-        unit = logs.unit(view, path, is_in_dataset=True)
-        units.append(Unit(unit.roots, unit.findings))
-    return [*units, Unit([], _reports(dataset), _snapshot(dataset, names))]
+    dataset = Dataset(view)
+    units = _writer_units(dataset, names)
+    units += _unnamed_case_units(dataset)
+    for path in view.files:
+        if logs.is_log(view, path) and path not in dataset.manifests:
+            log_unit = logs.unit(view, path, is_in_dataset=True)
+            # Its artifact is left out, because the dataset's snapshot has the log.
+            units.append(Unit(log_unit.roots, findings=log_unit.findings))
+    units.append(Unit([], findings=_reports(dataset), artifacts=_snapshot(dataset, names)))
+    return units
 
 
-def _has_stem(path: str, stems: list[str]) -> bool:
-    return any(f"{stem}." in os.path.basename(path) for stem in stems)
-
-
-def _findings(dataset: _Dataset, group: list[_Manifest], files: set[str]) -> list[Finding]:
+def _writer_units(dataset: Dataset, names: set[str]) -> list[Unit]:
+    """A unit for each group of manifests with its temps, and one for each temp that is left."""
     view = dataset.view
-    if any(manifest.log.reports for manifest in group):
-        return [f for m in group for f in m.log.reports or m.log.tail_findings()]
-    findings = [finding for manifest in group for finding in manifest.log.tail_findings()]
-    findings += [manifest.log.rewriting() for manifest in group if manifest.log.broken]
-    if group[0].log.path == view.folder.at(MANIFEST) and group[0].has_twin_rows:
-        findings += _twin(view, group[0], dataset.manifests.get(view.folder.at(TWIN)))
-    elif group[0].log.path == view.folder.at(TWIN) and group[0].has_twin_rows:
-        summary = f"is missing, while {TWIN} has rows"
-        findings.append(Finding("twin", view.folder.at(MANIFEST), summary, blocks_resume=True))
-    lost = set()
-    for path in sorted(dataset.damaged(files)):
-        if restore := view.restore(path, dataset.hashes.get(path)):
-            summary = f"restore it from the store, as it is {dataset.states[path]}"
-            findings.append(Finding("restore", path, summary, [restore], blocks_resume=True))
+    temps = set(dataset.temps)
+    latest = max(dataset.manifests, key=lambda path: view.files[path].st_mtime_ns, default=None)
+    units = []
+    for group in _groups(dataset):
+        if group.first.is_shard:
+            own_temps = _temps_of_workers(view, group, temps)
+            strays = _strays(dataset) if latest in group.paths else []
+            unit = Unit(_roots_of_workers(view, group, own_temps, strays))
         else:
-            lost.add(path)
-    if lost:
-        findings.append(_dropping(dataset, group, lost, findings))
-    read_only = {manifest.log.path for manifest in group if manifest.log.is_read_only}
+            own_temps = set(temps)
+            claimed = [view.folder.at(name) for name in sorted(names)]
+            unit = Unit([group.first.path, *claimed], own_folder=view.path)
+        temps -= own_temps
+        unit.findings = [*_findings(dataset, group), *loose.leftovers(own_temps)]
+        units.append(unit)
+    for temp in sorted(temps):
+        units.append(Unit([temp], findings=loose.leftovers({temp})))
+    return units
+
+
+def _groups(dataset: Dataset) -> list[_Group]:
+    groups: list[_Group] = []
+    for manifest in dataset.manifests.values():
+        ties = dataset.having(Condition.DAMAGED, manifest.files)
+        if not manifest.is_shard:
+            ties.add(dataset.view.path)
+        members = [manifest]
+        tied_groups = [group for group in groups if group.ties & ties]
+        for group in tied_groups:
+            groups.remove(group)
+            members = group.manifests + members
+            ties |= group.ties
+        groups.append(_Group(members, ties))
+    return groups
+
+
+def _folders_of_workers(view: View, group: _Group) -> set[str]:
+    """The folders that these shards' workers write to, but for the one that all workers share."""
+    return {os.path.dirname(path) for path in group.files()} - {view.folder.at(CASES)}
+
+
+def _is_named_after_a_shard(path: str, group: _Group) -> bool:
+    """Whether a log or a temp has a shard's name in its own, as `worker_00.log` does."""
+    name = os.path.basename(path)
+    return any(os.path.basename(shard).removesuffix("jsonl") in name for shard in group.paths)
+
+
+def _temps_of_workers(view: View, group: _Group, temps: set[str]) -> set[str]:
+    if not temps:
+        return set()
+    folders = _folders_of_workers(view, group)
+    return {
+        temp
+        for temp in temps
+        if os.path.dirname(temp) in folders or _is_named_after_a_shard(temp, group)
+    }
+
+
+def _roots_of_workers(view: View, group: _Group, temps: set[str], strays: list[str]) -> list[str]:
+    """All that shows whether these shards' workers are alive, and nothing of other workers."""
+    folders = _folders_of_workers(view, group)
+    log_names = [name for name in view.folder.peek(_LOGS) if _is_named_after_a_shard(name, group)]
+    own_logs = [view.folder.at(f"{_LOGS}/{name}") for name in log_names]
+    case_files = sorted(path for path in group.files() if os.path.dirname(path) not in folders)
+    return [*group.paths, *own_logs, *sorted(temps), *sorted(folders), *strays, *case_files]
+
+
+def _strays(dataset: Dataset) -> list[str]:
+    """The tensors and temps in folders where no row names a file.
+
+    A worker that has moved on to a new case has such files, which no row ties to it yet. They
+    count for the shard that was written last.
+    """
+    named_folders = {os.path.dirname(path) for path in dataset.named}
+    paths = dataset.temps | dataset.checks.keys()
+    return sorted(path for path in paths if os.path.dirname(path) not in named_folders)
+
+
+def _unnamed_case_units(dataset: Dataset) -> list[Unit]:
+    """Set aside each damaged case file that has no row, as its writer would never replace it."""
+    unnamed = dataset.checks.keys() - dataset.named
+    units = []
+    for path in sorted(dataset.having(Condition.DAMAGED, unnamed)):
+        if os.path.dirname(path) == dataset.view.folder.at(CASES):
+            summary = f"set aside a case file that is damaged: {dataset.checks[path].damage}"
+            finding = Finding("dataset-case", path, summary, actions=[SetAside(path)])
+            units.append(Unit([path], findings=[finding]))
+    return units
+
+
+def _findings(dataset: Dataset, group: _Group) -> list[Finding]:
+    """A group's findings in the order of repair: tails, other lines, the twin, damaged files."""
+    group_logs = [manifest.log for manifest in group.manifests]
+    findings: list[Finding] = []
+    if any(log.reports for log in group_logs):
+        # A person must look first. Until then, only the tails of the other manifests are mended.
+        for log in group_logs:
+            findings += log.reports or log.tail_findings()
+        return findings
+
+    for log in group_logs:
+        findings += log.tail_findings()
+    for log in group_logs:
+        findings += log.line_findings()
+    twin_findings = _twin_findings(dataset, group.first)
+    findings += twin_findings
+    completes_twin = any(finding.actions for finding in twin_findings)
+    findings += _damage_findings(dataset, group, completes_twin=completes_twin)
+
+    read_only = {log.path for log in group_logs if log.is_read_only}
     for index, finding in enumerate(findings):
         if any(action.path in read_only for action in finding.actions):
-            findings[index] = logs.as_read_only(finding)
+            findings[index] = log_repairs.as_read_only(finding)
     return findings
 
 
-def _dropping(
-    dataset: _Dataset, group: list[_Manifest], lost: set[str], earlier: list[Finding]
-) -> Finding:
-    view = dataset.view
-
-    def is_lost(row: Any) -> bool:
-        return any(rows.locate(view.path, named) in lost for named in rows.files_of(row))
-
-    hit = [manifest.log for manifest in group if manifest.files & lost]
-    if any(f.rule == "twin" and f.actions for f in earlier) and len(hit) < 2:
-        hit.append(logs.Log(view.folder.at(TWIN)))
-    # The twin first, then its manifest, then the files: any crash leaves a state with a rule.
-    actions: list[Action] = [log.rewrite(is_lost) for log in reversed(hit)]
-    first = min(lost)
-    summary = f"drop the rows over {count(len(lost), 'damaged file')}, for the job to redo"
-    summary += f" ({os.path.relpath(first, view.path)} is {dataset.states[first]})"
-    actions += map(SetAside, sorted(lost))
-    return Finding("dataset-rows", hit[0].path, summary, actions, blocks_resume=True)
-
-
-def _twin(view: View, main: _Manifest, twin: _Manifest | None) -> list[Finding]:
-    path, has = view.folder.at(TWIN), twin.identities if twin else []
-    if has == main.identities or (twin is None and os.path.lexists(path)):
+def _twin_findings(dataset: Dataset, first: Manifest) -> list[Finding]:
+    """Complete the twin from the main manifest, or say why not. `first` is its group's first."""
+    if first.is_shard or not first.has_twin_rows:
         return []
-    main_status = view.files[main.log.path]
+    view = dataset.view
+    path = view.folder.at(TWIN)
+    if first.path == path:
+        summary = f"is missing, while {TWIN} has rows"
+        return [Finding("twin", view.folder.at(MANIFEST), summary, blocks_resume=True)]
+
+    main = first
+    twin = dataset.manifests.get(path)
+    if twin is None and os.path.lexists(path):
+        return []
+    twin_identities = twin.identities if twin else []
+    if twin_identities == main.identities:
+        return []
+    main_status = view.files[main.path]
     newer_by_ns = view.files[path].st_mtime_ns - main_status.st_mtime_ns if twin else 0
-    if why := twins.obstacle(main.identities, has, newer_by_ns):
-        return [Finding("twin", path, why, transient=True)]
+    obstacle = twins.obstacle(main.identities, twin_identities, newer_by_ns)
+    if obstacle:
+        return [Finding("twin", path, obstacle, transient=True)]
 
     def lines() -> Iterator[bytes]:
-        return twins.completed(main.log.lines(), twin.log.lines() if twin else iter(()))
+        twin_lines = twin.log.lines() if twin else iter(())
+        return twins.completed(main.log.lines(), twin_lines)
 
-    summary = f"add {count(len(main.identities) - len(has), 'row')} of {MANIFEST}"
-    write = logs.writing(path, lines, main_status.st_size)
-    return [Finding("twin", path, summary, [write], blocks_resume=True)]
+    summary = f"add {count(len(main.identities) - len(twin_identities), 'row')} of {MANIFEST}"
+    write = log_repairs.writing(path, lines, main_status.st_size)
+    return [Finding("twin", path, summary, actions=[write], blocks_resume=True)]
 
 
-def _reports(dataset: _Dataset) -> list[Finding]:
-    findings = list(dataset.conflicts)
-    for path, number, named in dataset.outside[:5]:
-        summary = f"line {number} names a path outside the run: {named[:200]}"
-        findings.append(Finding("outside", path, summary))
-    for state, says in {
-        "missing": "has a row, but is missing (is a mount absent?)",
-        "holes": "has holes, which read as zeros",
-        "linked": "has a row, but is reached through a symlink, which is not followed",
-        "unreadable": "can't be read",
-    }.items():
-        if paths := sorted(path for path in dataset.named if dataset.states[path] == state):
-            more = f"; so are {count(len(paths) - 1, 'other file')}" if paths[1:] else ""
-            findings.append(Finding(f"dataset-{state}", paths[0], says + more))
+def _damage_findings(dataset: Dataset, group: _Group, *, completes_twin: bool) -> list[Finding]:
+    """Restore each damaged file that the store has, and drop the rows of the others."""
+    findings = []
+    lost = set()
+    for path in sorted(dataset.having(Condition.DAMAGED, group.files())):
+        restore = dataset.view.restore(path, dataset.hashes.get(path))
+        if restore is None:
+            lost.add(path)
+            continue
+        summary = f"restore it from the store, as it is damaged: {dataset.checks[path].damage}"
+        findings.append(Finding("restore", path, summary, actions=[restore], blocks_resume=True))
+    if lost:
+        findings.append(_drop_rows(dataset, group, lost, completes_twin=completes_twin))
     return findings
 
 
-def _snapshot(dataset: _Dataset, names: set[str]) -> list[Artifact]:
+def _drop_rows(dataset: Dataset, group: _Group, lost: set[str], *, completes_twin: bool) -> Finding:
+    """Drop the rows that name the `lost` files, and set those aside, so the job redoes them."""
     view = dataset.view
 
-    def member(path: str, status: os.stat_result) -> Member | None:
-        if path in dataset.manifests:
-            return Member(status, dataset.manifests[path].log.whole_bytes)
-        if path in dataset.states:
-            return Member(status) if dataset.states[path] in ("", "holes") else None
-        return None if path in dataset.temps else Member(status, status.st_size)
+    def names_a_lost_file(record: Any) -> bool:
+        return any(path in lost for _, path in datasets.named_files(view.path, record))
 
-    counts = [len(m.identities) for path, m in dataset.manifests.items() if not path.endswith(TWIN)]
-    is_lacking = any(dataset.states[path] not in ("", "holes") for path in dataset.named)
-    meta = {"rows": sum(counts)} | ({"partial": True} if is_lacking else {})
-    plan = _plan(view.folder, names, member)
-    artifact = Artifact(view.watch.ref(view.path), view.path, plan, meta=meta, grows=True)
-    return [artifact] if sum(counts) else []
+    affected = [manifest.log for manifest in group.manifests if manifest.files & lost]
+    if completes_twin and len(affected) == 1:
+        # The twin lacks these rows now, but will have them once it is completed.
+        affected.append(Log(view.folder.at(TWIN)))
+    # The twin goes first, then its manifest, then the files: any crash leaves a state with a rule.
+    actions: list[Action] = [log.rewrite(drop=names_a_lost_file) for log in reversed(affected)]
+    actions += [SetAside(path) for path in sorted(lost)]
+    example = min(lost)
+    summary = (
+        f"drop the rows over {count(len(lost), 'damaged file')}, for the job to redo "
+        f"({os.path.relpath(example, view.path)} is damaged: {dataset.checks[example].damage})"
+    )
+    return Finding("dataset-rows", affected[0].path, summary, actions=actions, blocks_resume=True)
 
 
-def _plan(
-    folder: Folder, names: set[str], member: Callable[[str, os.stat_result], Member | None]
-) -> Plan:
+def _reports(dataset: Dataset) -> list[Finding]:
+    """What is wrong with the dataset as a whole, and has no repair."""
+    findings = dataset.conflicts_between_shards
+    for place, named in dataset.outside[:_MAX_OUTSIDE_REPORTS]:
+        summary = f"line {place.line} names a path outside the run: {named[:_MAX_PATH_SHOWN]}"
+        findings.append(Finding("outside", place.path, summary))
+    for condition, summary in _REPORTED.items():
+        paths = dataset.having(condition, dataset.named)
+        if len(paths) > 1:
+            summary += f"; the same goes for {count(len(paths) - 1, 'other file')}"
+        if paths:
+            findings.append(Finding(f"dataset-{condition.value}", min(paths), summary))
+    return findings
+
+
+def _snapshot(dataset: Dataset, names: set[str]) -> list[Artifact]:
+    """The dataset as an artifact, once it has a row."""
+    view = dataset.view
+    counted = [manifest for path, manifest in dataset.manifests.items() if not path.endswith(TWIN)]
+    row_count = sum(len(manifest.identities) for manifest in counted)
+    if not row_count:
+        return []
+    meta = {"rows": row_count}
+    if not all(dataset.checks[path].can_be_stored for path in dataset.named):
+        meta["partial"] = True
+    plan = _plan(dataset, view.folder, names)
+    return [Artifact(view.watch.ref(view.path), view.path, plan=plan, meta=meta, grows=True)]
+
+
+def _plan(dataset: Dataset, folder: Folder, names: set[str]) -> Plan:
     plan: dict[str, Member | Plan] = {}
     for name in names:
         if name in folder.dirs:
             inner = folder.sub(name)
-            plan[name] = _plan(inner, inner.dirs | inner.files.keys(), member)
-        elif taken := member(folder.at(name), folder.files[name]):
-            plan[name] = taken
+            plan[name] = _plan(dataset, inner, inner.dirs | inner.files.keys())
+            continue
+        member = _member(dataset, folder.at(name), folder.files[name])
+        if member:
+            plan[name] = member
     return plan
+
+
+def _member(dataset: Dataset, path: str, status: os.stat_result) -> Member | None:
+    """How much of a file goes into the snapshot, or None if it is left out."""
+    if path in dataset.manifests:
+        return Member(status, length=dataset.manifests[path].log.whole_bytes)
+    if path in dataset.checks:
+        return Member(status) if dataset.checks[path].can_be_stored else None
+    if path in dataset.temps:
+        return None
+    # Any other file may be a log that still grows.
+    return Member(status, length=status.st_size)

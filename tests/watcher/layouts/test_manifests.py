@@ -9,10 +9,8 @@ from scenes import SHARD, TWINS, chop, lines, shard_rows, twin_rows
 from runstow.store.producers import jsonl
 from runstow.store.system import progress
 
-A, B = (
-    b'{"a": 1, "in": {"x": "}"}}',
-    '{"a": "雪", "n": NaN, "big": 1180591620717411303424}'.encode(),
-)
+A = b'{"a": 1, "in": {"x": "}"}}'
+B = '{"a": "雪", "n": NaN, "big": 1180591620717411303424}'.encode()
 
 
 @pytest.mark.parametrize(
@@ -90,8 +88,10 @@ def test_a_tail_is_mended_in_place_and_not_under_a_reader(run):
 @pytest.mark.parametrize("torn", TWINS)
 def test_twins_cut_at_every_byte(in_memory, torn, monkeypatch):
     monkeypatch.setenv("RUNSTOW_STORE", str(in_memory / "store"))
-    rows = twin_rows(run := in_memory / "run")
-    whole, start = lines(rows), len(lines(rows[:2]))
+    run = in_memory / "run"
+    rows = twin_rows(run)
+    whole = lines(rows)
+    start = len(lines(rows[:2]))
     for end in range(start, len(whole)):
         write(run / TWINS[0], whole)
         write(run / TWINS[1], whole[:start])
@@ -129,7 +129,8 @@ def test_a_damaged_case_takes_its_rows_from_every_shard(run):
     rows = shard_rows(run, worker=0)
     shard_rows(run, worker=1)
     others = shard_rows(run, worker=2, case=1)
-    chop(case := run / rows[0]["case_tensor_file"], 4)
+    case = run / rows[0]["case_tensor_file"]
+    chop(case, 4)
     age(run)
     assert not left(recover(run))
     assert not case.exists()
