@@ -269,7 +269,7 @@ class DatasetWriter:
         converted = {name: self._converted(name, value) for name, value in tensors.items()}
         if self._validate:
             self._validate(kind, {name: array.numpy() for name, array in converted.items()})
-        return b"".join(arrays.safetensors_blocks(converted))
+        return arrays.as_safetensors(converted)
 
     def _converted(self, name: str, value: Any) -> Array:
         array = arrays.on_host(name, value)
