@@ -1,4 +1,15 @@
-"""Holds and gates on run directories: how a job says that it lives, and who may repair."""
+"""Holds and gates on run directories: how a job says that it lives, and who may repair.
+
+A gate is an exclusive lock on the whole directory. A hold is a shared lock on one byte of it,
+which belongs to the open descriptor, so children inherit it and the kernel drops it when the last
+of them dies. No such byte exists or is written: its offset only says what the hold means.
+
+    0            HELD         a job lives here
+    1 to 2**32   a claim      a writer has this layer or dataset; the offset is 1 + its name's CRC
+    2**33        SUPERVISED   a `runstow run` is beside the job
+
+Other versions of runstow look for the same offsets, so they can't change.
+"""
 
 import fcntl
 import os
@@ -10,25 +21,24 @@ from contextlib import contextmanager, suppress
 from runstow.store.errors import ConflictError
 from runstow.store.system import disk, locks, mounts
 
-_FLOCK = struct.Struct("hhqqi4x")
+HELD = 0
+_FIRST_CLAIM = 1
 SUPERVISED = 1 << 33
-HOLD_FILE, GATE_FILE = ".runstow-hold", ".runstow-gate"
-
-
-def _open_folder_lock(folder: str, name: str) -> int:
-    # A lock on the directory itself leaves no trace in a run, but doesn't cross hosts.
-    if mounts.mount_of(folder).is_network:
-        return os.open(os.path.join(folder, name), os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    return os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+# On a network filesystem, these files are locked in place of the directory.
+HOLD_FILE = ".runstow-hold"
+GATE_FILE = ".runstow-gate"
+# C's `struct flock`: the type, whence, start, length and pid of a lock.
+_FLOCK = struct.Struct("hhqqi4x")
 
 
 @contextmanager
 def gate(folder: str, wait: float | None = None) -> Iterator[None]:
     """The right to repair `folder`, which one process has at a time, whatever its store."""
-    fd = _open_folder_lock(folder, GATE_FILE)
+    fd = _open_for_locking(folder, GATE_FILE)
     try:
         with locks.locked(fd, folder, wait=wait):
-            locks.require_exclusion(_open_folder_lock(folder, GATE_FILE), folder)
+            second_fd = _open_for_locking(folder, GATE_FILE)
+            locks.require_exclusion(second_fd, folder)
             yield
     finally:
         os.close(fd)
@@ -37,14 +47,17 @@ def gate(folder: str, wait: float | None = None) -> Iterator[None]:
 def hold(folder: str, claim: str = "") -> int:
     """Say that a job lives in `folder`, until every copy of the returned descriptor is closed.
 
-    Only one holder has a given `claim`, such as a layer's name. For that, take the gate first.
+    Only one holder has a given `claim`, such as a layer's name. For that, take the gate first:
+    a directory can't be opened for an exclusive byte lock, so a claim is tested and then taken.
     """
-    fd = _open_folder_lock(folder, HOLD_FILE)
+    fd = _open_for_locking(folder, HOLD_FILE)
     try:
-        for offset in (0, 1 + zlib.crc32(claim.encode())) if claim else (0,):
-            if offset and _is_taken(fd, offset):
+        _lock_byte(fd, HELD)
+        if claim:
+            offset = _FIRST_CLAIM + zlib.crc32(claim.encode())
+            if _is_locked_by_another(fd, offset):
                 raise ConflictError(f"another process is writing {claim} in {folder}")
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, offset, 1, 0))
+            _lock_byte(fd, offset)
     except BaseException:
         os.close(fd)
         raise
@@ -52,23 +65,45 @@ def hold(folder: str, claim: str = "") -> int:
 
 
 def supervise(folder: str) -> int:
-    """Say that a `runstow run` has recovered `folder` and is beside its job. Not for inheriting."""
-    fd = _open_folder_lock(folder, HOLD_FILE)
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, 0, SUPERVISED, 1, 0))
+    """Say that a `runstow run` has recovered `folder` and is beside its job.
+
+    The job must not inherit the returned descriptor, or it would say so after `run` has died.
+    """
+    fd = _open_for_locking(folder, HOLD_FILE)
+    _lock_byte(fd, SUPERVISED)
     return fd
 
 
-def _is_taken(fd: int, offset: int) -> bool:
-    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, offset, 1, 0))
-    return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
-
-
-def is_held(folder: str, offset: int = 0) -> bool:
+def is_held(folder: str, offset: int = HELD) -> bool:
+    """Whether any process has a hold on `folder`, of the kind that `offset` stands for."""
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
     for path in (folder, os.path.join(folder, HOLD_FILE)):
-        with (
-            suppress(OSError),
-            disk.opened(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW) as fd,
-        ):
-            if _is_taken(fd, offset):
+        with suppress(OSError), disk.opened(path, flags) as fd:
+            if _is_locked_by_another(fd, offset):
                 return True
     return False
+
+
+def _open_for_locking(folder: str, lock_file: str) -> int:
+    # A lock on the directory itself leaves no trace in a run, but other hosts don't see it.
+    if mounts.mount_of(folder).is_network:
+        flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+        return os.open(os.path.join(folder, lock_file), flags, 0o666)
+    return os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+
+
+def _lock_byte(fd: int, offset: int) -> None:
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _byte_lock(fcntl.F_RDLCK, offset))
+
+
+def _is_locked_by_another(fd: int, offset: int) -> bool:
+    """Ask what would stand in the way of an exclusive lock, without taking one."""
+    answer = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _byte_lock(fcntl.F_WRLCK, offset))
+    lock_type, *_ = _FLOCK.unpack(answer)
+    return bool(lock_type != fcntl.F_UNLCK)
+
+
+def _byte_lock(lock_type: int, offset: int) -> bytes:
+    length = 1
+    pid = 0  # The kernel demands 0 for a lock that belongs to a descriptor.
+    return _FLOCK.pack(lock_type, os.SEEK_SET, offset, length, pid)
