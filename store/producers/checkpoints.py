@@ -1,93 +1,139 @@
 """Which checkpoint of a run to resume from. The agent and the checkpointer share this rule."""
 
 import os
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypedDict
 
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.producers import pointers
-from runstow.store.producers.pointers import FOLDER, POINTER
+from runstow.store.producers import commits, pointers
+from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER, Inventory, Pointer, Summary
 from runstow.store.tensors.formats import detect
 
-Inventory = dict[str, dict[str, str]]
-# Takes a label, the files that the result depends on, and the work; may answer from memory.
+# Takes a label, the files that the result depends on, and the work. It may answer from memory.
 Once = Callable[[str, list[str], Callable[[], Any]], Any]
 
 
+class Facts(TypedDict, total=False):
+    """What reading a checkpoint showed: one of these, or neither if it is past a reader's limit."""
+
+    damage: str
+    summary: Summary | None  # It is None for a sound file that some other program wrote.
+
+
 class Checkpoints:
-    def __init__(self, run: str, names: Iterable[str], once: Once) -> None:
-        self.run, self.folder, self._once = run, f"{run}/{FOLDER}", once
-        steps = {name: pointers.step_of(name) for name in names}
-        self.steps = {name: step for name, step in steps.items() if step is not None}
+    """The numbered checkpoints and the pointer in a run's `checkpoints` folder.
+
+    `names` lists that folder. A checkpoint is usable if its file is sound and the run's logs
+    still start with what it committed.
+    """
+
+    def __init__(self, run_folder: str, names: Collection[str], once: Once) -> None:
+        self.run_folder = run_folder
+        self.folder = f"{run_folder}/{FOLDER}"
+        self._once = once
+        self.steps: dict[str, int] = {}
+        for name in names:
+            step = pointers.step_of(name)
+            if step is not None:
+                self.steps[name] = step
         self.newest_first = sorted(self.steps, key=lambda name: -self.steps[name])
-        self.pointer = pointers.read_pointer(self.folder) if POINTER in steps else None
+        self.pointer: Pointer | None = None
+        if POINTER in names:
+            self.pointer = pointers.read_pointer(self.folder)
 
     def at(self, name: str) -> str:
         return f"{self.folder}/{name}"
 
-    def facts(self, name: str) -> dict[str, Any]:
-        """Its `damage`, or its `summary`; neither for a file that is past a limit."""
+    def facts(self, name: str) -> Facts:
+        path = self.at(name)
+        facts: Facts = self._once("checkpoint", [path], lambda: _read_facts(path))
+        return facts
 
-        def read() -> dict[str, Any]:
-            try:
-                return {"summary": pointers.summarize(detect.check(self.at(name)))}
-            except FormatError as error:
-                return {"damage": str(error)}
-            except UnsupportedError:
-                return {}
-
-        return dict(self._once("checkpoint", [self.at(name)], read))
+    def summary(self, usable: str) -> Summary:
+        """The summary of a checkpoint that is known to be usable."""
+        summary = self.facts(usable)["summary"]
+        assert summary is not None
+        return summary
 
     def sha256(self, name: str) -> str:
-        return str(
-            self._once("sha256", [self.at(name)], lambda: pointers.sha256_file(self.at(name)))
-        )
+        path = self.at(name)
+        digest: str = self._once("sha256", [path], lambda: pointers.sha256_file(path))
+        return digest
 
     def problem(self, name: str) -> str | None:
-        """Why a checkpoint is not usable."""
+        """Why a checkpoint is not usable, if it isn't."""
         facts = self.facts(name)
-        if not facts.get("summary"):
-            return str(facts.get("damage") or "its fields can't be read")
-        return pointers.commit_problem(self.run, facts["summary"]["artifact_commits"])
+        summary = facts.get("summary")
+        if not summary:
+            return facts.get("damage") or "its fields can't be read"
+        return commits.problem(self.run_folder, summary["artifact_commits"])
 
     def pointed_at(self) -> str | None:
-        """The checkpoint that the pointer names, if size and hash agree."""
-        name = self.pointer["checkpoint"] if self.pointer else None
-        if not self.pointer or name not in self.steps:
+        """The checkpoint that the pointer names, if its size and hash agree with the pointer's."""
+        if not self.pointer:
             return None
-        is_same_size = self.pointer.get("size_bytes") == os.path.getsize(self.at(name))
-        return name if is_same_size and self.pointer.get("sha256") == self.sha256(name) else None
+        name = self.pointer["checkpoint"]
+        if name not in self.steps:
+            return None
+        if self.pointer.get("size_bytes") != os.path.getsize(self.at(name)):
+            return None
+        return name if self.pointer.get("sha256") == self.sha256(name) else None
 
     def choose(self, inventory: Inventory) -> str | None:
+        """The newest usable checkpoint, not counting those that a person has rolled back."""
         pointed = self.pointed_at()
-        is_pointer_good = pointed and not self.problem(pointed)
+        is_pointer_good = pointed is not None and not self.problem(pointed)
         for name in self.newest_first:
             if is_pointer_good and name == pointed:
                 return name
-            # A newer checkpoint that the inventory has was rolled back by hand.
-            is_listed = name in inventory and inventory[name]["sha256"] == self.sha256(name)
-            if not (is_pointer_good and is_listed) and not self.problem(name):
+            # A save writes the pointer before the inventory. So if the inventory has a checkpoint
+            # that is newer than a good pointer's, that pointer was moved back by hand.
+            if is_pointer_good and self._is_listed(name, inventory):
+                continue
+            if not self.problem(name):
                 return name
         return None
 
+    def _is_listed(self, name: str, inventory: Inventory) -> bool:
+        return name in inventory and inventory[name]["sha256"] == self.sha256(name)
+
     def why_none(self) -> str:
-        newest = next(iter(self.newest_first), None)
-        return f"{newest}: {self.problem(newest)}" if newest else "its files are missing"
+        """Why `choose` found nothing, as far as the newest checkpoint explains it."""
+        if not self.newest_first:
+            return "its files are missing"
+        newest = self.newest_first[0]
+        return f"{newest}: {self.problem(newest)}"
 
     def updates(self, target: str, inventory: Inventory) -> dict[str, bytes]:
-        """The new bytes of the pointer and the inventory, where they don't name `target` yet."""
-        record = pointers.record(
-            self.at(target), self.facts(target)["summary"], self.sha256(target)
-        )
+        """The new bytes of the pointer and the inventory, where they don't name `target` yet.
+
+        They are by file name, in the order in which to write them.
+        """
+        pointer = pointers.pointer_to(self.at(target), self.summary(target), self.sha256(target))
         updates = {}
-        if target == self.pointed_at():
-            record |= self.pointer or {}
+        if self.pointer and target == self.pointed_at():
+            pointer.update(self.pointer)
         else:
-            known = inventory.get(target) or self.pointer or {}
-            record["compatibility_hash"] = record["compatibility_hash"] or known.get(
-                "compatibility_hash", ""
-            )
-            updates[POINTER] = pointers.pointer_bytes(record)
-        if inventory.get(target, {}).get("sha256") != record["sha256"]:
-            updates[pointers.INVENTORY] = pointers.inventory_with(self.folder, record)
+            if not pointer["compatibility_hash"]:
+                pointer["compatibility_hash"] = self._recorded_compatibility(target, inventory)
+            updates[POINTER] = pointers.pointer_bytes(pointer)
+        if inventory.get(target, {}).get("sha256") != pointer["sha256"]:
+            updates[INVENTORY] = pointers.inventory_with(self.folder, pointer)
         return updates
+
+    def _recorded_compatibility(self, name: str, inventory: Inventory) -> str:
+        """The hash that the trainer wrote down, for a checkpoint that doesn't let us compute it."""
+        if name in inventory:
+            return inventory[name].get("compatibility_hash", "")
+        if self.pointer:
+            return self.pointer.get("compatibility_hash", "")
+        return ""
+
+
+def _read_facts(path: str) -> Facts:
+    try:
+        return Facts(summary=pointers.summarize(detect.check(path)))
+    except FormatError as error:
+        return Facts(damage=str(error))
+    except UnsupportedError:
+        return Facts()

@@ -9,45 +9,55 @@ import numpy as np
 
 
 def capture_random_state() -> dict[str, Any]:
-    """Of Python, numpy, torch, CUDA and MPS, in a form that `weights_only=True` loads."""
+    """The generators of Python, numpy, torch, CUDA and MPS, as `weights_only=True` loads them."""
     import torch
 
+    cuda_states = []
     # Asking CUDA before the job has used it would make a context on every GPU.
-    is_used = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
-    cuda = torch.cuda.get_rng_state_all() if is_used else []
-    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
-    # A list for numpy's key, because `weights_only=True` refuses an array.
-    numpy_state = tuple(
-        part.tolist() if isinstance(part, np.ndarray) else part for part in np.random.get_state()
-    )
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        cuda_states = torch.cuda.get_rng_state_all()
+    mps_state = None
+    if torch.backends.mps.is_available():
+        mps_state = torch.mps.get_rng_state()
     return {
         "python_random_state": random.getstate(),
-        "numpy_random_state": numpy_state,
+        "numpy_random_state": _numpy_state(),
         "torch_cpu_rng_state": torch.get_rng_state(),
-        "torch_cuda_rng_states": cuda,
-        "torch_mps_rng_state": mps,
-        "accelerator_rng_states": {"cuda": cuda, "mps": mps},
+        "torch_cuda_rng_states": cuda_states,
+        "torch_mps_rng_state": mps_state,
+        "accelerator_rng_states": {"cuda": cuda_states, "mps": mps_state},
     }
 
 
+def _numpy_state() -> tuple[Any, ...]:
+    """numpy's state with its key as a list, because `weights_only=True` refuses an array."""
+    parts = np.random.get_state()
+    return tuple(part.tolist() if isinstance(part, np.ndarray) else part for part in parts)
+
+
 def restore_random_state(state: Mapping[str, Any]) -> None:
+    """Set the generators to what `capture_random_state` returned. An absent device is a warning."""
     import torch
 
     random.setstate(state["python_random_state"])
     np.random.set_state(state["numpy_random_state"])
     torch.set_rng_state(state["torch_cpu_rng_state"])
-    lost = []
-    for device, saved in enumerate(state.get("torch_cuda_rng_states") or ()):
+    absent_devices = []
+    for device, cuda_state in enumerate(state.get("torch_cuda_rng_states") or ()):
         if device < torch.cuda.device_count():
-            torch.cuda.set_rng_state(saved, device)
+            torch.cuda.set_rng_state(cuda_state, device)
         else:
-            lost.append(f"cuda:{device}")
-    mps = (state.get("accelerator_rng_states") or {}).get("mps", state.get("torch_mps_rng_state"))
-    if mps is not None and torch.backends.mps.is_available():
-        torch.mps.set_rng_state(mps)
-    elif mps is not None:
-        lost.append("mps")
-    if lost:
+            absent_devices.append(f"cuda:{device}")
+    accelerators = state.get("accelerator_rng_states") or {}
+    mps_state = accelerators.get("mps", state.get("torch_mps_rng_state"))
+    if mps_state is not None:
+        if torch.backends.mps.is_available():
+            torch.mps.set_rng_state(mps_state)
+        else:
+            absent_devices.append("mps")
+    if absent_devices:
         warnings.warn(
-            f"no such device, so no random state restored: {', '.join(lost)}", stacklevel=2
+            f"the random state of {', '.join(absent_devices)} was not restored,"
+            " as this machine has no such device",
+            stacklevel=2,
         )

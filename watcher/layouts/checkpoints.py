@@ -1,190 +1,302 @@
-"""Checkpoint runs: numbered .pt files, a pointer, an inventory, and CSVs committed by prefix."""
+"""Checkpoint runs: numbered .pt files, a pointer, an inventory, and CSVs committed by prefix.
+
+The repairs bring a run to where its trainer resumes from the newest usable checkpoint. A run that
+is finished, or that some other program wrote, is only reported on.
+"""
 
 import os
-from collections.abc import Iterator
 
 from runstow.store.errors import DamageError, FormatError
-from runstow.store.producers import pointers, siblings
-from runstow.store.producers.checkpoints import Checkpoints, Inventory
-from runstow.store.producers.pointers import EVENTS, FOLDER, INVENTORY, POINTER
-from runstow.store.repository import Member
+from runstow.store.producers import commits, pointers, siblings
+from runstow.store.producers.checkpoints import Checkpoints
+from runstow.store.producers.pointers import (
+    COMPLETE,
+    EVENTS,
+    FOLDER,
+    INVENTORY,
+    MANIFEST,
+    POINTER,
+    SCHEMA,
+    Inventory,
+    Summary,
+)
 from runstow.store.system.text import count
 from runstow.watcher.layouts import logs, loose
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, Write
 from runstow.watcher.layouts.view import View
 
-_MARKERS = (
-    "final_checkpoint_metrics.json",
-    "selected_checkpoint_metrics.json",
-    pointers.COMPLETE,
-)
+# What the trainer writes as it ends, in this order, before its last write of EVENTS.
+_MARKERS = ("final_checkpoint_metrics.json", "selected_checkpoint_metrics.json", COMPLETE)
+_NO_CHECKPOINT = "no-checkpoint"
 
 
 def claim(view: View, free: set[str]) -> set[str]:
-    names = view.folder.peek(FOLDER) if FOLDER in free else {}
-    is_numbered = any(pointers.CHECKPOINT.match(name) for name in names)
-    return (
-        (free - view.folder.dirs) | {FOLDER}
-        if is_numbered or INVENTORY in names or _has_pointer(view, names)
-        else set()
-    )
+    """A `checkpoints` folder with this trainer's names in it, and all the files beside it."""
+    if FOLDER not in free or not _has_trainers_names(view):
+        return set()
+    return (free - view.folder.dirs) | {FOLDER}
 
 
-def _has_pointer(view: View, names: dict[str, os.stat_result]) -> bool:
-    return POINTER in names and pointers.SCHEMA in (
-        pointers.read_pointer(view.folder.at(FOLDER)) or {}
-    )
+def _has_trainers_names(view: View) -> bool:
+    names = view.folder.peek(FOLDER)
+    if INVENTORY in names or any(pointers.CHECKPOINT.match(name) for name in names):
+        return True
+    if POINTER not in names:
+        return False
+    pointer = pointers.read_pointer(view.folder.at(FOLDER))
+    return pointer is not None and SCHEMA in pointer
 
 
 class _Run(Checkpoints):
+    """A run's checkpoints as a view lists them, with what is known of each."""
+
     def __init__(self, view: View) -> None:
-        self.view, self.listing = view, view.folder.sub(FOLDER)
+        self.view = view
+        self.listing = view.folder.sub(FOLDER)
         super().__init__(view.path, self.listing.files, view.once)
         self.ref = f"{view.watch.ref(view.path)}/{FOLDER}"
-        facts = {name: self.facts(name) for name in self.newest_first}
-        self.damaged = {name: own["damage"] for name, own in facts.items() if "damage" in own}
-        has_summary = any(own.get("summary") for own in facts.values())
-        has_records = pointers.SCHEMA in (self.pointer or {}) or INVENTORY in self.listing.files
-        has_temp = any(
-            pointers.TEMP.fullmatch(n) and pointers.CHECKPOINT.match(n) for n in self.listing.files
+        # Both are by file name, newest first.
+        self.damage: dict[str, str] = {}
+        self.summaries: dict[str, Summary] = {}
+        for name in self.newest_first:
+            facts = self.facts(name)
+            summary = facts.get("summary")
+            if summary:
+                self.summaries[name] = summary
+            elif "damage" in facts:
+                self.damage[name] = facts["damage"]
+
+    def is_this_trainers(self) -> bool:
+        """Whether more than the file names speaks for it. Other programs use those too."""
+        names = self.listing.files
+        if self.summaries or INVENTORY in names:
+            return True
+        if self.pointer and SCHEMA in self.pointer:
+            return True
+        if self.steps:
+            return False
+        # A first save that died leaves nothing but its temp.
+        return any(
+            pointers.CHECKPOINT.match(name) for name in names if pointers.TEMP.fullmatch(name)
         )
-        self.is_known = has_summary or has_records or (has_temp and not self.steps)
+
+    def is_unchecked(self, name: str) -> bool:
+        """Whether a checkpoint is neither damaged nor readable, as when it is past a limit."""
+        return name not in self.summaries and name not in self.damage
 
 
 def look(view: View, names: set[str]) -> list[Unit]:
-    run, files = _Run(view), view.folder.files
-    unit = Unit([run.at(max(run.listing.files, default="")), view.path])
-    for name in run.steps.keys() - run.damaged.keys():
-        member = Member(run.listing.files[name])
-        unit.artifacts.append(Artifact(run.ref, run.at(name), member, run.steps[name]))
-    own_logs = logs.claim(view, names)
-    others = logs.look(view, own_logs) + loose.look(view, names - own_logs - {FOLDER})
-    for folder in run.listing.descend():
-        numbered = run.steps.keys() if folder is run.listing else set()
-        others += loose.units(view, folder, folder.files.keys() - numbered)
-    if not run.is_known:
-        unit.findings = _damage_reports(run)
-    elif pointers.is_finished(view.path):
-        unit.findings = _finished(run)
-    elif successor := _successor(run):
-        summary = (
-            f"is missing or stale, and is left so: the trainer has gone on in {successor},"
-            " and would refuse two runs that can both be resumed. Move one of them away"
-        )
-        unit.findings = [Finding("pointer-superseded", run.at(POINTER), summary, transient=True)]
-    else:
-        unit.findings = _resume_point(run)
-        if not any(finding.rule == "no-checkpoint" for finding in unit.findings):
-            unit.findings += _leftovers(run)
-    if "manifest.json" in files and not files["manifest.json"].st_size:
-        unit.findings.append(loose.damaged(view, view.folder.at("manifest.json"), "it is empty"))
+    """The run as one unit, and then those of its logs and other files."""
+    run = _Run(view)
+    last_file = max(run.listing.files, default="")
+    unit = Unit([run.at(last_file), view.path], artifacts=_artifacts(run))
+    others = _other_units(run, names)
+    unit.findings = _findings(run)
+    manifest = view.folder.files.get(MANIFEST)
+    if manifest and not manifest.st_size:
+        unit.findings.append(loose.damaged(view, view.folder.at(MANIFEST), "it is empty"))
     return [unit, *others]
 
 
-def _successor(run: _Run) -> str | None:
-    """The sibling that the trainer began because this run's pointer failed it."""
-    if not run.steps or run.pointed_at():
-        return None
-    summaries = (run.facts(name).get("summary") for name in run.newest_first)
-    summary = next(filter(None, summaries), None) or run.pointer or {}
-    return siblings.newer_attempt(run.run, summary.get("compatibility_hash"))
+def _artifacts(run: _Run) -> list[Artifact]:
+    return [
+        Artifact(run.ref, run.at(name), run.view.member(run.listing.at(name)), step=step)
+        for name, step in run.steps.items()
+        if name not in run.damage
+    ]
+
+
+def _other_units(run: _Run, names: set[str]) -> list[Unit]:
+    """The units of all that was claimed but the numbered checkpoints."""
+    view = run.view
+    log_names = logs.claim(view, names)
+    units = logs.look(view, log_names) + loose.look(view, names - log_names - {FOLDER})
+    for folder in run.listing.descend():
+        other_names = set(folder.files)
+        if folder is run.listing:
+            other_names -= run.steps.keys()
+        units += loose.units(view, folder, other_names)
+    return units
+
+
+def _findings(run: _Run) -> list[Finding]:
+    if not run.is_this_trainers():
+        return _damage_reports(run)
+    if pointers.is_finished(run.run_folder):
+        return _reports_on_finished(run)
+    successor = _successor(run)
+    if successor:
+        summary = (
+            f"is missing or stale, and is not repaired: the trainer has gone on in {successor},"
+            " and would refuse two runs that can both be resumed. Move one of them away"
+        )
+        return [Finding("pointer-superseded", run.at(POINTER), summary, transient=True)]
+    findings = _resume_findings(run)
+    if any(finding.rule == _NO_CHECKPOINT for finding in findings):
+        return findings  # A run that can't be resumed is left just as it is.
+    return findings + _early_markers(run) + _leftover_temps(run)
 
 
 def _damage_reports(run: _Run) -> list[Finding]:
-    return [loose.damaged(run.view, run.at(n), why, run.ref) for n, why in run.damaged.items()]
+    return [
+        loose.damaged(run.view, run.at(name), problem, run.ref)
+        for name, problem in run.damage.items()
+    ]
 
 
-def _finished(run: _Run) -> list[Finding]:
-    findings = _damage_reports(run)
-    if run.steps and not findings and not run.pointed_at():
-        summary = "does not match a checkpoint; the run is finished, so it is left"
-        findings.append(Finding("pointer", run.at(POINTER), summary))
-    elif (
-        not findings
-        and (name := run.pointed_at())
-        and any(run.facts(name).values())
-        and (why := run.problem(name))
-    ):
-        findings.append(
-            Finding("commit", run.at(name), f"{why}; the run is finished, so it is left")
-        )
-    return findings
+def _reports_on_finished(run: _Run) -> list[Finding]:
+    if run.damage:
+        return _damage_reports(run)
+    if not run.steps:
+        return []
+    not_repaired = "the run is finished, so it is left as it is"
+    pointed = run.pointed_at()
+    if not pointed:
+        return [Finding("pointer", run.at(POINTER), f"does not match a checkpoint; {not_repaired}")]
+    if run.is_unchecked(pointed):
+        return []
+    problem = run.problem(pointed)
+    if problem:
+        return [Finding("commit", run.at(pointed), f"{problem}; {not_repaired}")]
+    return []
 
 
-def _resume_point(run: _Run) -> list[Finding]:
-    if odd := {POINTER, INVENTORY} & (run.listing.others.keys() | run.listing.dirs):
-        return [Finding("pointer", run.at(min(odd)), "is not a regular file, and is left alone")]
+def _successor(run: _Run) -> str | None:
+    """The sibling that the trainer began because it could not resume from this run's pointer."""
+    if not run.steps or run.pointed_at():
+        return None
+    newest_record = next(iter(run.summaries.values()), run.pointer)
+    compatibility_hash = newest_record.get("compatibility_hash") if newest_record else None
+    return siblings.newer_attempt(run.run_folder, compatibility_hash)
+
+
+def _resume_findings(run: _Run) -> list[Finding]:
+    """What stands between the run and a resume from its newest usable checkpoint."""
+    for name in (INVENTORY, POINTER):
+        if name in run.listing.others or name in run.listing.dirs:
+            return [Finding("pointer", run.at(name), "is not a regular file, and is left alone")]
     try:
         inventory = pointers.read_inventory(run.folder)
     except FormatError as error:
         return [Finding("inventory", run.at(INVENTORY), f"is damaged: {error}", blocks_resume=True)]
-    if restores := [
-        finding for name in run.damaged for finding in _restoring(run, name, inventory)
-    ]:
-        return restores  # the next look sees them whole
+    restores = _restores(run, inventory)
+    if restores:
+        return restores  # The next look sees those files whole, and goes on from there.
     if not run.steps and not run.pointer:
         return []
-    if (pointed := run.pointed_at()) and not any(run.facts(pointed).values()):
-        return _damage_reports(run)  # it is past a limit, and as its writer left it
-    if (target := run.choose(inventory)) is None:
-        name = next(iter(run.newest_first), None) or (run.pointer or {}).get("checkpoint", "")
-        command = run.view.get_command(run.at(os.path.basename(name)), run.ref)
-        summary = f"has no usable checkpoint ({run.why_none()})"
-        return [Finding("no-checkpoint", run.folder, summary, command=command, blocks_resume=True)]
-    findings = list(_pointing(run, target, inventory))
-    for name, why in run.damaged.items():
-        summary, path = f"set it aside, as it is damaged: {why}", run.at(name)
-        findings.append(Finding("checkpoint-damaged", path, summary, [SetAside(path)]))
-    for path in pointers.born_after(run.run, run.facts(target)["summary"]["artifact_commits"]):
-        summary = f"set it aside, as it was begun after {target} and would stop the resume"
-        findings.append(Finding("late-csv", path, summary, [SetAside(path)], blocks_resume=True))
+    pointed = run.pointed_at()
+    if pointed and run.is_unchecked(pointed):
+        return _damage_reports(run)  # Its hash shows that it is as its writer left it.
+    target = run.choose(inventory)
+    if target is None:
+        return [_no_checkpoint(run)]
+    return (
+        _record_repairs(run, target, inventory) + _set_damaged_aside(run) + _late_csvs(run, target)
+    )
+
+
+def _restores(run: _Run, inventory: Inventory) -> list[Finding]:
+    """The repairs of those damaged checkpoints whose own bytes the store has."""
+    findings = []
+    for name, problem in run.damage.items():
+        path = run.at(name)
+        restore = run.view.restore(path, _copy_with_recorded_hash(run, name, inventory))
+        if restore:
+            summary = f"restore it from the store, as it is damaged: {problem}"
+            findings.append(
+                Finding("restore", path, summary, actions=[restore], blocks_resume=True)
+            )
     return findings
 
 
-def _pointing(run: _Run, target: str, inventory: Inventory) -> Iterator[Finding]:
-    updates = run.updates(target, inventory)
-    actions: list[Action] = [_writing(run.at(name), data) for name, data in updates.items()]
-    if POINTER in updates:
-        was = f"it named {run.pointer['checkpoint']}" if run.pointer else "it was missing or torn"
-        was += " with a stale hash" if run.pointer and run.pointer["checkpoint"] == target else ""
-        summary = f"point at {target} ({was})"
-        yield Finding("pointer", run.at(POINTER), summary, actions, blocks_resume=True)
-    elif updates:
-        yield Finding("inventory", run.at(INVENTORY), f"add the row of {target}", actions)
-
-
-def _writing(path: str, data: bytes) -> Write:
-    return Write(path, lambda sink: sink.write_each([data]), len(data))
-
-
-def _restoring(run: _Run, name: str, inventory: Inventory) -> list[Finding]:
-    view, path = run.view, run.at(name)
-    is_pointed = run.pointer and run.pointer["checkpoint"] == name
-    recorded = ((run.pointer if is_pointed else inventory.get(name)) or {}).get("sha256")
-
-    def has_recorded_hash(digest: str) -> bool:
+def _copy_with_recorded_hash(run: _Run, name: str, inventory: Inventory) -> str | None:
+    """A stored copy of a checkpoint that has the SHA-256 in the pointer or the inventory."""
+    if run.pointer and run.pointer["checkpoint"] == name:
+        recorded = run.pointer.get("sha256")
+    else:
+        recorded = inventory.get(name, {}).get("sha256")
+    if not recorded:
+        return None
+    for digest in run.view.stored(run.ref, name):
         try:
-            return bool(pointers.sha256(view.read_stored(digest)) == recorded)
+            if pointers.sha256(run.view.read_stored(digest)) == recorded:
+                return digest
         except DamageError:
-            return False
-
-    copies = filter(has_recorded_hash, view.stored(run.ref, name)) if recorded else iter(())
-    restore = view.restore(path, next(copies, None))
-    summary = f"restore it from the store, as it is damaged: {run.damaged[name]}"
-    return [Finding("restore", path, summary, [restore], blocks_resume=True)] if restore else []
+            continue
+    return None
 
 
-def _leftovers(run: _Run) -> Iterator[Finding]:
+def _no_checkpoint(run: _Run) -> Finding:
+    """The report on a run that can't be resumed, with the command that fetches a stored copy."""
+    name = ""
+    if run.newest_first:
+        name = run.newest_first[0]
+    elif run.pointer:
+        name = os.path.basename(run.pointer["checkpoint"])
+    command = run.view.get_command(run.at(name), run.ref)
+    summary = f"has no usable checkpoint ({run.why_none()})"
+    return Finding(_NO_CHECKPOINT, run.folder, summary, command=command, blocks_resume=True)
+
+
+def _record_repairs(run: _Run, target: str, inventory: Inventory) -> list[Finding]:
+    """The repair that makes the pointer and the inventory name `target`, if they need one."""
+    updates = run.updates(target, inventory)
+    actions: list[Action] = [_write(run.at(name), data) for name, data in updates.items()]
+    if POINTER in updates:
+        summary = f"point at {target} ({_old_pointer(run, target)})"
+        return [Finding("pointer", run.at(POINTER), summary, actions=actions, blocks_resume=True)]
+    if INVENTORY in updates:
+        summary = f"add the row of {target}"
+        return [Finding("inventory", run.at(INVENTORY), summary, actions=actions)]
+    return []
+
+
+def _old_pointer(run: _Run, target: str) -> str:
+    """What was wrong with the pointer, for the summary of its repair."""
+    if not run.pointer:
+        return "it was missing or torn"
+    named = run.pointer["checkpoint"]
+    if named == target:
+        return f"it named {named} with a stale hash"
+    return f"it named {named}"
+
+
+def _write(path: str, data: bytes) -> Write:
+    return Write(path, lambda sink: sink.write_each([data]), size_bytes=len(data))
+
+
+def _set_damaged_aside(run: _Run) -> list[Finding]:
+    findings = []
+    for name, problem in run.damage.items():
+        path = run.at(name)
+        summary = f"set it aside, as it is damaged: {problem}"
+        findings.append(Finding("checkpoint-damaged", path, summary, actions=[SetAside(path)]))
+    return findings
+
+
+def _late_csvs(run: _Run, target: str) -> list[Finding]:
+    """The trainer refuses a CSV that its checkpoint says did not exist, even an empty one."""
+    summary = f"set it aside, as it was begun after {target} and would stop the resume"
+    paths = commits.logs_begun_later(run.run_folder, run.summaries[target]["artifact_commits"])
+    return [
+        Finding("late-csv", path, summary, actions=[SetAside(path)], blocks_resume=True)
+        for path in paths
+    ]
+
+
+def _early_markers(run: _Run) -> list[Finding]:
+    """Markers of an end that never came make the trainer fail, or skip the run as done."""
     top = run.view.folder
     markers = [top.at(name) for name in reversed(_MARKERS) if name in top.files]
-    if markers and not os.path.lexists(top.at(EVENTS)):
-        summary = (
-            f"set aside {count(len(markers), 'completion marker')}, as {EVENTS} never followed"
-        )
-        yield Finding(
-            "markers", markers[0], summary, list(map(SetAside, markers)), blocks_resume=True
-        )
-    folders = (top, run.listing)
-    yield from loose.leftovers(
-        {f.at(n) for f in folders for n in f.files if pointers.TEMP.fullmatch(n)}
-    )
+    if not markers or os.path.lexists(top.at(EVENTS)):
+        return []
+    summary = f"set aside {count(len(markers), 'completion marker')}, as {EVENTS} never followed"
+    actions: list[Action] = [SetAside(path) for path in markers]
+    return [Finding("markers", markers[0], summary, actions=actions, blocks_resume=True)]
+
+
+def _leftover_temps(run: _Run) -> list[Finding]:
+    temps: set[str] = set()
+    for folder in (run.view.folder, run.listing):
+        temps.update(folder.at(name) for name in folder.files if pointers.TEMP.fullmatch(name))
+    return loose.leftovers(temps)
