@@ -1,14 +1,21 @@
 """Lightning: *.ckpt files, which form a series by their global_step."""
 
 import functools
-from typing import Any
+from typing import TypedDict
 
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.repository import Member
 from runstow.store.tensors.formats import detect
 from runstow.watcher.layouts import loose
 from runstow.watcher.layouts.findings import Artifact, Unit, isolated
 from runstow.watcher.layouts.view import View
+
+
+class _Facts(TypedDict, total=False):
+    """What reading a checkpoint showed: its damage, or whichever of its counters it has."""
+
+    damage: str
+    global_step: int
+    epoch: int
 
 
 def claim(view: View, free: set[str]) -> set[str]:
@@ -16,25 +23,33 @@ def claim(view: View, free: set[str]) -> set[str]:
 
 
 def look(view: View, names: set[str]) -> list[Unit]:
-    paths = map(view.folder.at, sorted(names))
+    """A unit for each file."""
+    paths = [view.folder.at(name) for name in sorted(names)]
     return [isolated(path, functools.partial(_unit, view, path)) for path in paths]
 
 
 def _unit(view: View, path: str) -> Unit:
-    def read() -> dict[str, Any]:
-        try:
-            fields = detect.check(path).fields
-        except FormatError as error:
-            return {"damage": str(error)}
-        except UnsupportedError:
-            return {}
-        return {
-            key: fields[key] for key in ("global_step", "epoch") if type(fields.get(key)) is int
-        }
-
-    facts, ref = dict(view.once("lightning", [path], read)), loose.series_ref(view)
+    facts = view.once("lightning", [path], lambda: _read_facts(path))
+    series_ref = loose.series_ref(view)
     if "damage" in facts:
-        return Unit([path], [loose.damaged(view, path, facts["damage"], ref)])
-    step = facts.pop("global_step", None)
-    ref = view.watch.ref(path) if step is None else ref
-    return Unit([path], [], [Artifact(ref, path, Member(view.files[path]), step, facts)])
+        return Unit([path], findings=[loose.damaged(view, path, facts["damage"], series_ref)])
+    step = facts.get("global_step")
+    ref = view.watch.ref(path) if step is None else series_ref
+    artifact = Artifact(ref, path, view.member(path), step=step)
+    if "epoch" in facts:
+        artifact.meta["epoch"] = facts["epoch"]
+    return Unit([path], artifacts=[artifact])
+
+
+def _read_facts(path: str) -> _Facts:
+    try:
+        fields = detect.check(path).fields
+    except FormatError as error:
+        return _Facts(damage=str(error))
+    except UnsupportedError:
+        return _Facts()
+    facts = _Facts()
+    for counter in ("global_step", "epoch"):
+        if type(fields.get(counter)) is int:
+            facts[counter] = fields[counter]
+    return facts

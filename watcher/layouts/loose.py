@@ -1,4 +1,7 @@
-"""Files that belong to no producer: tensor files, and the small files that are a run's context."""
+"""Files that belong to no producer: tensor files, and the small files that are a run's context.
+
+The other layouts use these rules too, for whatever they claim and have no rule of their own for.
+"""
 
 import functools
 import os
@@ -7,14 +10,17 @@ from collections.abc import Iterable
 from runstow.store.repository import Member
 from runstow.store.system.text import count
 from runstow.store.tensors.formats.names import is_tensor_name
-from runstow.watcher.layouts.findings import Artifact, Finding, SetAside, Unit, isolated
+from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, isolated
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.view import View
 
 MAX_CONTEXT_BYTES = 64 << 20
-MAX_CONTEXT_FILES = 200
-_SETTINGS = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".md", ".py", ".sh")
-_GROWING = (".jsonl", ".csv", ".tsv", ".txt", ".log", ".out", ".err")
+MAX_CONTEXT_FILES = 200  # In one folder.
+# A setting is rewritten whole, and a log is appended to.
+_SETTING_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".md", ".py", ".sh")
+_LOG_SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".log", ".out", ".err")
+_CONTEXT_SUFFIXES = _SETTING_SUFFIXES + _LOG_SUFFIXES
+_TENSORBOARD_PREFIX = "events.out.tfevents."
 
 
 def claim(view: View, free: set[str]) -> set[str]:
@@ -26,55 +32,70 @@ def look(view: View, names: set[str]) -> list[Unit]:
 
 
 def units(view: View, folder: Folder, names: Iterable[str]) -> list[Unit]:
-    names = sorted(name for name in names if not name.startswith("."))
-    tensors = [name for name in names if is_tensor_name(name) and ".tmp." not in name]
+    """A unit for each tensor file among `names` in `folder`, and one for all of the context."""
+    visible = sorted(name for name in names if not name.startswith("."))
+    artifacts = [context(view, folder.at(name)) for name in _context_names(folder, visible)]
+    found = []
+    for name in visible:
+        if is_tensor_name(name) and ".tmp." not in name:
+            path = folder.at(name)
+            found.append(isolated(path, functools.partial(tensor_file, view, path)))
+    found.append(Unit(roots=[], artifacts=artifacts))
+    return found
+
+
+def _context_names(folder: Folder, names: list[str]) -> list[str]:
     small = [name for name in names if _is_context(name, folder.files[name])]
-    # Thousands of small files are data, not context. Those that describe them have short names.
-    small = (
-        small
-        if len(small) <= MAX_CONTEXT_FILES
-        else [n for n in small if not any(map(str.isdigit, n))]
-    )
-    artifacts = [context(view, folder.at(name)) for name in small[:MAX_CONTEXT_FILES]]
-    paths = map(folder.at, tensors)
-    checked = [isolated(path, functools.partial(tensor_file, view, path)) for path in paths]
-    return [*checked, Unit([], [], artifacts)]
+    if len(small) > MAX_CONTEXT_FILES:
+        # So many small files are data, not context. The few that describe them are not numbered.
+        small = [name for name in small if not any(map(str.isdigit, name))]
+    return small[:MAX_CONTEXT_FILES]
 
 
 def _is_context(name: str, status: os.stat_result) -> bool:
-    is_known = name.endswith(_SETTINGS + _GROWING) or name.startswith("events.out.tfevents.")
+    is_known = name.endswith(_CONTEXT_SUFFIXES) or name.startswith(_TENSORBOARD_PREFIX)
     return is_known and 0 < status.st_size <= MAX_CONTEXT_BYTES
 
 
 def context(view: View, path: str, length: int | None = None) -> Artifact:
+    """A setting or a log, or its first `length` bytes.
+
+    A log is taken up to the size that was listed, so that its job may go on appending meanwhile.
+    """
     status = view.files[path]
-    if length is None and not path.endswith(_SETTINGS):
+    if length is None and not path.endswith(_SETTING_SUFFIXES):
         length = status.st_size
     member = Member(status, length)
-    return Artifact(
-        view.watch.ref(path), path, member, grows=True, is_context=True, settle_seconds=1
-    )
+    ref = view.watch.ref(path)
+    return Artifact(ref, path, member, grows=True, is_context=True, settle_seconds=1)
 
 
 def tensor_file(view: View, path: str) -> Unit:
+    """A tensor file as an artifact under its own ref, or else the report of what is wrong."""
     try:
         problem = view.damage(path)
     except PermissionError as error:
-        return Unit([path], [Finding("unreadable", path, f"can't be read: {error.strerror}")])
+        finding = Finding("unreadable", path, f"can't be read: {error.strerror}")
+        return Unit([path], findings=[finding])
     if problem:
-        return Unit([path], [damaged(view, path, problem)])
-    return Unit([path], [], [Artifact(view.watch.ref(path), path, Member(view.files[path]))])
+        return Unit([path], findings=[damaged(view, path, problem)])
+    return Unit([path], artifacts=[Artifact(view.watch.ref(path), path, view.member(path))])
 
 
 def damaged(view: View, path: str, problem: str, ref: str | None = None) -> Finding:
+    """The report on a damaged file, with the command for a copy in `ref` or in its own ref."""
     command = view.get_command(path, ref)
     return Finding("damaged-file", path, f"is damaged: {problem}", command=command, transient=True)
 
 
 def leftovers(temps: set[str]) -> list[Finding]:
+    """The one repair that sets aside all of these temp files, if there are any."""
+    if not temps:
+        return []
     paths = sorted(temps)
     summary = f"set aside {count(len(paths), 'leftover temp file')}"
-    return [Finding("temp-files", paths[0], summary, list(map(SetAside, paths)))] if paths else []
+    actions: list[Action] = [SetAside(path) for path in paths]
+    return [Finding("temp-files", paths[0], summary, actions=actions)]
 
 
 def series_ref(view: View) -> str:
