@@ -1,3 +1,5 @@
+"""What holds for every writer: it resumes after any crash, publishes, and holds its folder."""
+
 import functools
 import re
 import runpy
@@ -10,9 +12,7 @@ import scenes
 from helpers import TESTS, contents, left, recover, write
 
 from runstow.store import ConflictError, Store
-from runstow.store.writers import (
-    CensusWriter,
-)
+from runstow.store.writers import CensusWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:no checkpoint was saved yet")
 JOBS = {
@@ -24,12 +24,17 @@ JOBS = {
 
 
 def _result(job, folder):
-    """Checkpoints hold the time of day, so they count by their names and the final weights."""
+    """What a job returns and leaves. Checkpoints hold the time, so only their names count."""
     returned = job(folder)
-    return returned, {
-        name: None if name.startswith("checkpoints/") else data
-        for name, data in contents(folder).items()
-    }
+    return returned, _comparable_files(folder)
+
+
+def _comparable_files(folder):
+    files = contents(folder)
+    for name in files:
+        if name.startswith("checkpoints/"):
+            files[name] = None
+    return files
 
 
 @pytest.fixture(params=JOBS)
@@ -44,26 +49,26 @@ def test_a_job_stopped_at_every_step_resumes_to_the_same_result(
     job, in_memory, tmp_path, with_recovery, monkeypatch
 ):
     monkeypatch.setenv("RUNSTOW_STORE", str(in_memory / "store"))
-    unbroken, run = _result(job, tmp_path / "unbroken"), in_memory / "run"
+    unbroken = _result(job, tmp_path / "unbroken")
+    run = in_memory / "run"
 
     def check(_):
         if with_recovery and run.exists():
-            assert not any(
-                outcome.blocks_resume
-                for outcome in left(
-                    recover(run, Store(in_memory / "store"), writer_gone=True, ingest=False)
-                )
-            )
+            outcomes = recover(run, Store(in_memory / "store"), writer_gone=True, ingest=False)
+            assert not any(outcome.blocks_resume for outcome in left(outcomes))
         assert _result(job, run) == unbroken
 
     faults.sweep(in_memory, lambda: None, lambda: job(run), check, kills_only=with_recovery)
 
 
 def test_a_job_resumes_through_a_power_cut(job, image, tmp_path):
-    unbroken, run = _result(job, tmp_path / "unbroken"), image.path / "run"
+    unbroken = _result(job, tmp_path / "unbroken")
+    unbroken_files = _comparable_files(tmp_path / "unbroken")
+    run = image.path / "run"
 
     def check(returned):
-        assert not returned or _result(lambda _: unbroken[0], run) == unbroken
+        if returned:
+            assert _comparable_files(run) == unbroken_files
         assert _result(job, run) == unbroken
 
     faults.power_cuts(image, lambda: None, lambda: job(run), check)
@@ -88,22 +93,23 @@ def test_a_writer_holds_its_directory_and_its_layer(run):
 
 
 def _tokenized(folder="tokenized"):
+    """Write the inputs that the manual's sampler example reads."""
     write(
         f"{folder}/tokenizer_info.json",
         '{"vocab_size": 300, "model_max_length": 1000000000000000019884624838656}',
     )
     for name, rows in (("chat__a", 9), ("math__b", 5)):
-        asked, answered = np.arange(rows) + 1, np.arange(rows) % 4 + 1
+        asked = np.arange(rows) + 1
+        answered = np.arange(rows) % 4 + 1
         starts = np.cumsum(asked + answered) - asked - answered
         columns = {
             "inst_start": starts,
             "inst_len": asked,
             "resp_start": starts + asked,
             "resp_len": answered,
+            "tokens": np.arange((asked + answered).sum()) + 1,
         }
-        for column, values in (
-            columns | {"tokens": np.arange((asked + answered).sum()) + 1}
-        ).items():
+        for column, values in columns.items():
             write(f"{folder}/{name}/{column}.npy", scenes.npy(values.astype("u4")))
     write(
         "prefix_config.yaml",
@@ -114,9 +120,8 @@ def _tokenized(folder="tokenized"):
 
 def test_the_examples_in_the_manual_run_and_resume(store, torch):
     _tokenized()
-    examples = re.findall(
-        r"```python\n(.*?)```", (TESTS.parent / "docs/writers.md").read_text(), re.DOTALL
-    )
+    manual = (TESTS.parent / "docs/writers.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     for example in examples * 2:
         runpy.run_path(str(write("example.py", example)))
     assert len(examples) == 4 and len(store.ls()) == 5

@@ -1,3 +1,5 @@
+"""The Checkpointer: what it resumes from, and what it refuses."""
+
 import csv
 import os
 import re
@@ -8,12 +10,7 @@ import pytest
 from helpers import rot, write
 
 from runstow.store import InputError, Store
-from runstow.store.writers import (
-    Checkpointer,
-    ResumeError,
-    check_resume,
-    fingerprint,
-)
+from runstow.store.writers import Checkpointer, ResumeError, check_resume, fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:no checkpoint was saved yet")
 
@@ -23,11 +20,11 @@ def test_the_checkpointer_falls_back_but_never_starts_over(run, torch):
     rot(run / "checkpoints/checkpoint_step_000004.pt")
     with pytest.warns(UserWarning) as said:
         assert jobs.training(run) == weights
-    assert "resuming from checkpoint_step_000002" in str(said[0].message)
-    assert (
-        Store().resolve(re.search("cat (\\w+)", str(said[1].message))[1]).read_text().count("\n")
-        == 5
-    )
+    fell_back, cut_log = said[:2]
+    assert "resuming from checkpoint_step_000002" in str(fell_back.message)
+    digest = re.search(r"cat (?P<hash>\w+)", str(cut_log.message))["hash"]
+    assert Store().resolve(digest).read_text().count("\n") == 5
+    assert fell_back.filename == cut_log.filename == jobs.__file__
     with Checkpointer(run) as saver, pytest.raises(ResumeError, match="load"):
         saver.log({"step": 1, "loss": 0})
     write(run / "metrics.csv", "edited")
@@ -45,8 +42,9 @@ def test_a_mismatch_names_its_fields(run, torch):
             step = check_resume(run, compatibility=saved | compatibility, **options)["current_step"]
             return step, saver.load()["counts"].tolist()
 
-    with pytest.warns(UserWarning, match="other code"):
+    with pytest.warns(UserWarning, match="other code") as said:
         assert check({}) == check({"git_commit": "2"}, allow_code_change=True) == (3, [0, 1, 2])
+    assert {warning.filename for warning in said} == {__file__}
     with pytest.raises(ResumeError, match="git_commit was '1', and is '2'"):
         check({"git_commit": "2"})
     with pytest.raises(ResumeError, match="data_hash"):
@@ -71,7 +69,7 @@ def test_what_could_not_be_loaded_is_not_saved(run, torch):
     assert os.listdir(run / "checkpoints") == []
 
 
-def test_checkpoints_that_are_out_of_sight_are_no_fresh_start(run, torch):
+def test_checkpoints_that_are_out_of_sight_do_not_restart_the_run(run, torch):
     weights = jobs.training(run, ref="r")
     (run / "checkpoints").rename("away")
     with pytest.raises(ResumeError, match="runstow get"):
@@ -79,7 +77,8 @@ def test_checkpoints_that_are_out_of_sight_are_no_fresh_start(run, torch):
     (run / "checkpoints").symlink_to("unmounted")
     with pytest.raises(ResumeError, match="symlink"):
         jobs.training(run)
-    Store().get("r", "elsewhere/checkpoints/"), Store().get("r/metrics.csv", "elsewhere/")
+    Store().get("r", "elsewhere/checkpoints/")
+    Store().get("r/metrics.csv", "elsewhere/")
     assert (run / "metrics.csv").read_bytes() == Store().resolve("r/metrics.csv").read_bytes()
     assert jobs.training("elsewhere") == weights
 

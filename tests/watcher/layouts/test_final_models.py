@@ -7,7 +7,7 @@ import scenes
 from helpers import age, cli, contents, left, recover, undo, write
 from scenes import trainer_checkpoint
 
-from runstow.store import NotFoundError
+from runstow.store import NotFoundError, Store
 from runstow.store.history import journal
 
 REF = "run/checkpoint-1200"
@@ -15,6 +15,7 @@ REF = "run/checkpoint-1200"
 
 @pytest.fixture
 def model(run):
+    """A folder with weights and no trainer state, above a whole checkpoint."""
     trainer_checkpoint(run, 1000)
     return trainer_checkpoint(run, 1200, whole=False)
 
@@ -52,7 +53,7 @@ def test_where_no_folder_has_the_state_all_are_models(run, store, model):
     assert store.resolve("run/checkpoint-1000")
 
 
-def test_the_trainers_own_first_save_is_no_model(run):
+def test_the_trainers_own_first_save_is_not_a_model(run):
     folder = trainer_checkpoint(run, 5, whole=False)
     for name in ("training_args.bin", "optimizer.pt"):
         write(folder / name, scenes.torch_bytes({}))
@@ -80,10 +81,10 @@ def test_the_results_of_a_run_that_was_resumed_since_do_not_count(run, model, st
     assert not model.exists()
 
 
-def test_else_it_is_kept_under_a_ref_until_the_run_has_passed_it(run, store, model, monkeypatch):
+def test_after_a_crash_it_keeps_a_ref_until_the_run_passes_it(run, store, model, monkeypatch):
     (model / "link").symlink_to("config.json")
     write(model / "tools/convert.sh", "#!/bin/sh").chmod(0o755)
-    digest = type(store)(run.parent / "other").put(model)
+    digest = Store(run.parent / "other").put(model)
     recover(run, writer_gone=True, ingest=False)
     assert not model.exists() and store.hash(REF) == digest
     monkeypatch.setattr(journal, "KEEP_SECONDS", 0)
@@ -97,7 +98,7 @@ def test_else_it_is_kept_under_a_ref_until_the_run_has_passed_it(run, store, mod
         store.resolve(REF)
 
 
-def test_a_ref_that_a_person_has_affirmed_stays(run, store, model):
+def test_a_ref_that_a_person_has_put_again_stays(run, store, model):
     recover(run, writer_gone=True)
     undo(run)
     store.put(model, REF)

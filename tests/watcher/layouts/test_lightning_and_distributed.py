@@ -1,0 +1,31 @@
+"""Lightning's .ckpt files, and the folders of torch.distributed.checkpoint."""
+
+import pytest
+import scenes
+from aftermath import recover_unchanged
+from helpers import age, recover, write
+from scenes import chop
+
+
+def test_lightning_checkpoints_form_a_series(run, store):
+    for step in (5, 9):
+        write(run / "checkpoints/last.ckpt", scenes.torch_bytes({"global_step": step, "epoch": 0}))
+        recover(run)
+    chop(run / "checkpoints/last.ckpt", 30)
+    assert "runstow get" in recover_unchanged(run)[0].command
+    assert [entry.meta["step"] for entry in store.log("run/checkpoints")] == [9, 5]
+
+
+def test_distributed_checkpoints(run, store, torch):
+    from torch.distributed import checkpoint as distributed
+
+    with pytest.warns(UserWarning):
+        for folder in ("step_4", "step_8", "final"):
+            distributed.save({"w": torch.rand(3)}, checkpoint_id=run / folder)
+    age(next(run.glob("step_8/*.distcp")), seconds=-1)
+    (outcome,) = recover_unchanged(run)
+    assert "newer than its .metadata" in outcome.text
+    assert [(entry.ref, entry.meta) for entry in store.ls()] == [
+        ("run/checkpoints", {"step": 4}),
+        ("run/final", {}),
+    ]
