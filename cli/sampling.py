@@ -1,4 +1,4 @@
-"""sample-tokens."""
+"""The `sample-tokens` command."""
 
 from typing import Any
 
@@ -40,11 +40,13 @@ from runstow.cli.options import command
 )
 def sample_tokens(**settings: Any) -> None:
     """Sample epochs of indexes over tokenized tasks."""
-    from runstow.store.writers.sampler import sample_tokens as sample
+    from runstow.store.writers import sampler
 
     with output.progress_bar("sampling"):
-        result = sample(store=options.store(), **settings)
+        result = sampler.sample_tokens(store=options.store(), **settings)
     for text in result.report.splitlines():
         output.line(text)
-    if result.hash:
-        output.say(f"{'taken from the store' if result.was_stored else 'stored'}: {result.hash}")
+    if result.was_stored:
+        output.say(f"taken from the store: {result.hash}")
+    elif result.hash:
+        output.say(f"stored: {result.hash}")

@@ -3,32 +3,31 @@
 import json
 import os
 import warnings
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from runstow.store.errors import FormatError, InputError
+from runstow.store.producers import tokens
+from runstow.store.producers.tokens import INDEX_FILES, INST_LEN, INST_START, RESP_LEN, RESP_START
 from runstow.store.system import disk, progress
 from runstow.store.system.source import open_file, read_small
-from runstow.store.system.text import printable
 from runstow.store.tensors.formats import npy
+from runstow.store.writers import coverage
+from runstow.store.writers.prefix_rules import Rule, rule_for
 
-COLUMNS = ("inst_start", "inst_len", "resp_start", "resp_len")
 MAX_EPOCH_ROWS = 1 << 31
-
-
-class Rule(NamedTuple):
-    prefix: str = ""
-    max_per_file: int | None = None
-    long_context: str = "truncate"
-    repeat: int = 1
+_INDEX_DTYPE = np.dtype(np.int64)
+# An index is an array with one line for each of INDEX_FILES. These pick two of its lines.
+_STARTS = slice(INST_START, None, RESP_START - INST_START)
+_LENGTHS = slice(INST_LEN, None, RESP_LEN - INST_LEN)
 
 
 class Options(NamedTuple):
+    """All that decides the result, besides the input."""
+
     seed: int
     epochs: int
     context_size: int
@@ -36,180 +35,211 @@ class Options(NamedTuple):
     rules: list[Rule]
 
 
-@dataclass
+class _Tokenizer(NamedTuple):
+    """The input's tokenizer_info.json, and the narrowest dtype that holds its tokens."""
+
+    info: dict[str, Any]
+    dtype: np.dtype[Any]
+
+
 class _Task:
-    name: str
-    table: np.ndarray  # a row for each of COLUMNS
-    wanted: int
-    uses: np.ndarray
-    deck: np.ndarray
+    """One folder of the input. `index` has its usable rows, and points into the output's tokens."""
+
+    def __init__(self, folder: str, token_count: int, index: np.ndarray, rule: Rule) -> None:
+        self.folder = folder
+        self.name = os.path.basename(folder)
+        self.token_count = token_count
+        self.index = index
+        rows: int = index.shape[1]
+        limit = rows if rule.max_per_file is None else rule.max_per_file
+        self.rows_per_epoch = min(rows, limit) * rule.repeat
+        self._uses = np.zeros(rows, np.int64)
+        self._undrawn: np.ndarray = np.zeros(0, np.int64)
 
     def draw(self, generator: np.random.Generator) -> Iterator[np.ndarray]:
-        """Deal an epoch's rows from a shuffled deck, which lasts across epochs."""
-        left = self.wanted
-        while left:
-            if not self.deck.size:
-                self.deck = generator.permutation(self.uses.size)
-            hand, self.deck = self.deck[:left], self.deck[left:]
-            self.uses[hand] += 1
-            left -= hand.size
-            yield hand
+        """An epoch's rows, as parts of the index. They come from a shuffle that spans epochs."""
+        missing = self.rows_per_epoch
+        while missing:
+            if not self._undrawn.size:
+                self._undrawn = generator.permutation(self._uses.size)
+            drawn = self._undrawn[:missing]
+            self._undrawn = self._undrawn[missing:]
+            self._uses[drawn] += 1
+            missing -= drawn.size
+            yield self.index[:, drawn]
+
+    def measure(self) -> coverage.Coverage:
+        """How much of the task has been drawn so far."""
+        return coverage.measure(self.index[INST_LEN], self.index[RESP_LEN], self._uses)
 
 
-def _header(path: str) -> npy.Header:
+def sample(source: str, output: str, options: Options) -> str:
+    """Fill the empty folder `output`, durably. Returns the coverage report."""
+    tokenizer = _read_tokenizer(f"{source}/tokenizer_info.json")
+    tasks = _read_tasks(source, options)
+    rows = sum(task.rows_per_epoch for task in tasks)
+    if rows > MAX_EPOCH_ROWS:
+        raise InputError(
+            f"{source} gives over {MAX_EPOCH_ROWS:,} rows an epoch; lower repeat or max_per_file"
+        )
+    if not rows:
+        warnings.warn(
+            "the lengths and the prefix rules leave no row, so the epochs are empty", stacklevel=2
+        )
+    token_bytes = sum(task.token_count for task in tasks) * tokenizer.dtype.itemsize
+    index_bytes = options.epochs * rows * len(INDEX_FILES) * _INDEX_DTYPE.itemsize
+    disk.require_space(output, token_bytes + index_bytes)
+    progress.expect(token_bytes + index_bytes)
+
+    _write_tokens(f"{output}/{tokens.TOKENS}", tasks, tokenizer)
+    generator = np.random.Generator(np.random.Philox(seed=options.seed))
+    drawn_tokens = 0
+    for epoch in range(options.epochs):
+        drawn_tokens += _write_epoch(f"{output}/{tokens.epoch_name(epoch)}", tasks, generator)
+    metadata = {
+        "tokenizer_info": _with_literal_integers(tokenizer.info),
+        "vocab_size": None,
+        tokens.MAX_SEQ_LEN: options.context_size,
+        tokens.TOTAL_LENGTH: round(drawn_tokens / options.epochs),
+    }
+    with disk.new_file(f"{output}/{tokens.METADATA}") as sink:
+        sink.write(orjson.dumps(metadata))
+    disk.sync_path(output)
+    return coverage.report({task.name: task.measure() for task in tasks})
+
+
+def _read_tokenizer(path: str) -> _Tokenizer:
+    try:
+        info = json.loads(read_small(os.path.realpath(path)))
+        return _Tokenizer(info, _token_dtype(info.get("vocab_size")))
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not a JSON object with a numeric vocab_size: {error}"
+        ) from None
+
+
+def _token_dtype(vocab_size: int | None) -> np.dtype[Any]:
+    if vocab_size is None or vocab_size > 65_535:
+        return np.dtype("i4")
+    if vocab_size > 255:
+        return np.dtype("u2")
+    return np.dtype("u1")
+
+
+def _read_tasks(source: str, options: Options) -> list[_Task]:
+    """The tasks by name, which is the order of their tokens in the output."""
+    tasks = []
+    first_token = 0
+    for name in sorted(os.listdir(source)):
+        folder = f"{source}/{name}"
+        if not os.path.isdir(folder):
+            continue
+        token_count = _read_header(f"{folder}/{tokens.TOKENS}").shape[0]
+        index = _read_index(folder, token_count)
+        rule = rule_for(name, options.rules)
+        index = _fit_to_context(index, rule, options)
+        index[_STARTS] += first_token
+        tasks.append(_Task(folder, token_count, index, rule))
+        first_token += token_count
+    if not tasks:
+        raise InputError(f"{source} has no task folder")
+    return tasks
+
+
+def _read_index(folder: str, token_count: int) -> np.ndarray:
+    columns = [_read_column(f"{folder}/{name}") for name in INDEX_FILES]
+    if len({column.size for column in columns}) > 1:
+        raise InputError(f"the indexes in {folder} differ in length")
+    index = np.stack(columns)
+    if (
+        index[_LENGTHS].sum() != token_count
+        or (index < 0).any()
+        or (index[_STARTS] + index[_LENGTHS] > token_count).any()
+    ):
+        raise InputError(f"the indexes in {folder} don't cover its {token_count:,} tokens")
+    return index
+
+
+def _fit_to_context(index: np.ndarray, rule: Rule, options: Options) -> np.ndarray:
+    """The rows that can be used, with each response cut to what the context has room for."""
+    room = np.maximum(options.context_size - index[INST_LEN], 0)
+    fits = room > 0 if rule.long_context == "truncate" else index[RESP_LEN] <= room
+    is_usable = fits & (index[RESP_LEN] >= options.min_resp_length)
+    usable = index[:, is_usable]
+    usable[RESP_LEN] = np.minimum(usable[RESP_LEN], room[is_usable])
+    return usable
+
+
+def _read_column(path: str) -> np.ndarray:
+    blocks = [block.astype(_INDEX_DTYPE) for block in _read_blocks(path)]
+    return np.concatenate([np.zeros(0, _INDEX_DTYPE), *blocks])
+
+
+def _read_header(path: str) -> npy.Header:
+    """The header of a list of integers. An empty list may have any dtype."""
     try:
         with open_file(os.path.realpath(path)) as source:
             header = npy.read_header(source)
     except FormatError as error:
         raise InputError(f"{path} is damaged: {error}") from None
     if len(header.shape) != 1 or (header.dtype.kind not in "iu" and header.shape[0]):
-        raise InputError(f"{path} is no list of integers, but {header.dtype} {header.shape}")
+        raise InputError(f"{path} is not a list of integers, but {header.dtype} {header.shape}")
     return header
 
 
-def _blocks(path: str) -> Iterator[np.ndarray]:
-    header = _header(path)
+def _read_blocks(path: str) -> Iterator[np.ndarray]:
+    header = _read_header(path)
     with open_file(os.path.realpath(path)) as source:
         for block in npy.row_blocks(source, header, header.shape[0]):
             yield np.frombuffer(block, header.dtype)
 
 
-def _read_task(folder: str, offset: int, options: Options) -> tuple[_Task, int]:
-    name, tokens = os.path.basename(folder), _header(f"{folder}/tokens.npy").shape[0]
-    columns = [
-        np.concatenate(
-            [np.zeros(0, np.int64), *(b.astype(np.int64) for b in _blocks(f"{folder}/{c}.npy"))]
-        )
-        for c in COLUMNS
-    ]
-    if len({column.size for column in columns}) > 1:
-        raise InputError(f"the indexes in {folder} differ in length")
-    table = np.stack(columns)
-    if (
-        table[1::2].sum() != tokens
-        or (table < 0).any()
-        or (table[::2] + table[1::2] > tokens).any()
-    ):
-        raise InputError(f"the indexes in {folder} don't cover its {tokens:,} tokens")
-    rule, *others = [rule for rule in options.rules if name.startswith(rule.prefix)] or [Rule()]
-    if others:
-        warnings.warn(f"several prefixes match {name}; {rule.prefix!r} applies", stacklevel=2)
-    room = np.maximum(options.context_size - table[1], 0)
-    fits = room > 0 if rule.long_context == "truncate" else table[3] <= room
-    table, room = table[:, (keep := fits & (table[3] >= options.min_resp_length))], room[keep]
-    table[3] = np.minimum(table[3], room)
-    table[::2] += offset
-    rows = table.shape[1]
-    wanted = min(rows, rows if rule.max_per_file is None else rule.max_per_file) * rule.repeat
-    return _Task(name, table, wanted, np.zeros(rows, np.int64), np.zeros(0, np.int64)), tokens
-
-
-def _start(sink: disk.Sink, dtype: np.dtype[Any], length: int) -> None:
+def _write_header(sink: disk.Sink, dtype: np.dtype[Any], length: int) -> None:
     fields = {"descr": dtype.str, "fortran_order": False, "shape": (length,)}
     np.lib.format.write_array_header_1_0(sink, fields)  # type: ignore[arg-type, unused-ignore]
 
 
-def sample(source: str, output: str, options: Options) -> str:
-    """Fill the empty folder `output`, durably. Returns the coverage report."""
-    try:
-        info = json.loads(read_small(os.path.realpath(path := f"{source}/tokenizer_info.json")))
-        vocabulary = info.get("vocab_size")
-        dtype = np.dtype(
-            "i4"
-            if vocabulary is None or vocabulary > 65_535
-            else "u2"
-            if vocabulary > 255
-            else "u1"
-        )
-    except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{path} is no JSON object with a numeric vocab_size: {error}") from None
-    tasks, total = [], 0
-    for name in sorted(name for name in os.listdir(source) if os.path.isdir(f"{source}/{name}")):
-        task, tokens = _read_task(f"{source}/{name}", total, options)
-        tasks.append(task)
-        total += tokens
-    rows = sum(task.wanted for task in tasks)
-    if not tasks or rows > MAX_EPOCH_ROWS:
-        raise InputError(f"{source} has no task folder, or gives over {MAX_EPOCH_ROWS:,} rows")
-    if not rows:
-        warnings.warn(
-            "the lengths and the prefix rules leave no row: epochs are empty", stacklevel=2
-        )
-    size = total * dtype.itemsize + options.epochs * rows * 32
-    disk.require_space(output, size)
-    progress.expect(size)
-    with disk.new_file(f"{output}/tokens.npy") as sink:
-        _start(sink, dtype, total)
+def _write_tokens(path: str, tasks: list[_Task], tokenizer: _Tokenizer) -> None:
+    """Join the tokens of all tasks."""
+    with disk.new_file(path) as sink:
+        _write_header(sink, tokenizer.dtype, sum(task.token_count for task in tasks))
         for task in tasks:
-            for block in _blocks(path := f"{source}/{task.name}/tokens.npy"):
-                if ((narrow := block.astype(dtype)) != block).any():
-                    raise InputError(f"{path} has a token that doesn't fit vocab_size {vocabulary}")
-                sink.write(narrow.data)
-    generator, sampled = np.random.Generator(np.random.Philox(seed=options.seed)), 0
-    for epoch in range(options.epochs):
-        drawn = [task.table[:, hand] for task in tasks for hand in task.draw(generator)]
-        table = np.concatenate([np.zeros((len(COLUMNS), 0), np.int64), *drawn], axis=1)
-        sampled += int(table[1::2].sum())
-        order = generator.permutation(rows)
-        os.mkdir(folder := f"{output}/epoch_{epoch}")
-        for name, column in zip(COLUMNS, table, strict=True):
-            with disk.new_file(f"{folder}/{name}.npy") as sink:
-                _start(sink, column.dtype, rows)
-                sink.write(column[order].view(np.uint8).data)
-        disk.sync_path(folder)
-    summary = {
-        "tokenizer_info": _whole_numbers(info),
-        "vocab_size": None,
-        "max_seq_len": options.context_size,
-    }
-    with disk.new_file(f"{output}/metadata.json") as sink:
-        sink.write(orjson.dumps(summary | {"total_length": round(sampled / options.epochs)}))
-    disk.sync_path(output)
-    return _report(tasks)
+            task_tokens = f"{task.folder}/{tokens.TOKENS}"
+            for block in _read_blocks(task_tokens):
+                narrowed = block.astype(tokenizer.dtype)
+                if (narrowed != block).any():
+                    vocab_size = tokenizer.info.get("vocab_size")
+                    raise InputError(
+                        f"{task_tokens} has a token that doesn't fit vocab_size {vocab_size}"
+                    )
+                sink.write(narrowed.data)
 
 
-def _whole_numbers(value: Any) -> Any:
-    """orjson refuses integers past 64 bits, and a tokenizer's model_max_length is often 10**30."""
-    if isinstance(value, dict):
-        return {key: _whole_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_whole_numbers, value))
-    return orjson.Fragment(str(value)) if type(value) is int else value
-
-
-def _report(tasks: list[_Task]) -> str:
-    by_task, by_category, everything = {}, dict[str, Counter[str]](), Counter[str]()
+def _write_epoch(folder: str, tasks: list[_Task], generator: np.random.Generator) -> int:
+    """Draw each task's rows, and write them shuffled. Returns how many tokens they have."""
+    parts = [np.zeros((len(INDEX_FILES), 0), _INDEX_DTYPE)]
     for task in tasks:
-        asked, answered, uses = task.table[1], task.table[3], task.uses
-        lengths = asked + answered
-        figures = {
-            "Rows": uses.size,
-            "Tokens": lengths.sum(),
-            "Cov Rows": uses.sum(),
-            "Cov Toks": lengths @ uses,
-            "Cov IToks": asked @ uses,
-            "Cov RToks": answered @ uses,
-            "seen Rows": np.count_nonzero(uses),
-            "seen Tokens": lengths[uses > 0].sum(),
-        }
-        by_task[task.name] = Counter({name: int(figure) for name, figure in figures.items()})
-        by_category.setdefault(task.name.partition("__")[0], Counter()).update(by_task[task.name])
-        everything.update(by_task[task.name])
-    columns, lines = [name for name in everything if not name.startswith("seen")], []
-    for title, table in (("Category", by_category | {"GLOBAL": everything}), ("Task", by_task)):
-        lines += [
-            f"### {title} coverage",
-            "",
-            "| Name | " + " | ".join(columns) + " |",
-            "|---" * 7 + "|",
-        ]
-        for name, counts in sorted(table.items()):
-            cells = (f"{counts[c]:,} ({counts[c] / max(1, everything[c]):.1%})" for c in columns)
-            lines.append("| " + " | ".join([printable(name).replace("|", "\\|"), *cells]) + " |")
-        lines.append("")
-    for name in ("Tokens", "Rows"):
-        seen, there = everything[f"seen {name}"], everything[name]
-        lines.append(
-            f"Unique {name.lower()} sampled: {seen:,} out of {there:,} ({seen / max(1, there):.2%})"
-        )
-    return "\n".join(lines)
+        parts.extend(task.draw(generator))
+    index = np.concatenate(parts, axis=1)
+    order = generator.permutation(index.shape[1])
+    os.mkdir(folder)
+    for name, column in zip(INDEX_FILES, index, strict=True):
+        with disk.new_file(f"{folder}/{name}") as sink:
+            _write_header(sink, column.dtype, column.size)
+            sink.write(column[order].view(np.uint8).data)
+    disk.sync_path(folder)
+    return int(index[_LENGTHS].sum())
+
+
+def _with_literal_integers(value: Any) -> Any:
+    """A JSON value whose integers orjson will copy as text.
+
+    It refuses integers past 64 bits, and a tokenizer's model_max_length is often 10**30.
+    """
+    if isinstance(value, dict):
+        return {key: _with_literal_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_literal_integers(item) for item in value]
+    if type(value) is int:
+        return orjson.Fragment(str(value))
+    return value
