@@ -36,6 +36,7 @@ class StepBack(NamedTuple):
 
     @property
     def is_long(self) -> bool:
+        """Whether there was time for a restart between the two."""
         return self.newer.mtime_ns - self.older.mtime_ns >= RESTART_NS
 
 
@@ -47,8 +48,13 @@ def find_retry(fields: Fields, metadata_rows: int, *, has_fixed_batches: bool) -
     if steps and (has_long_step or are_sizes_odd) and _follow_restarts(fields, steps):
         number = min(step.older.number for step in steps)
         return f"its chunks step back in time at number {number}"
-    if not are_sizes_odd:
-        return None
+    if are_sizes_odd:
+        return _sign_in_sizes(fields, metadata_rows)
+    return None
+
+
+def _sign_in_sizes(fields: Fields, metadata_rows: int) -> str | None:
+    """The sign that chunks of several sizes come from attempts with different batch sizes."""
     if not _add_up(fields, metadata_rows):
         if not _has_times_of_one_attempt(fields):
             return "its chunks differ in size, and don't add up to its metadata"
@@ -64,11 +70,16 @@ def were_all_written_after(fields: Fields, mtime_ns: int) -> bool:
 
     An extractor goes batch by batch. A copy goes field by field, or in no order at all.
     """
-    by_number = sorted(itertools.chain(*fields), key=lambda chunk: (chunk.number, chunk.mtime_ns))
+    by_number = _in_batch_order(fields)
     times = [chunk.mtime_ns for chunk in by_number]
     if len(fields) < 2 or not any(chunk.number for chunk in by_number):
-        return False  # the two orders are the same
+        return False  # The two orders are the same.
     return times == sorted(times) and times[0] - mtime_ns >= RESTART_NS
+
+
+def _in_batch_order(fields: Fields) -> list[Written]:
+    """The chunks of all fields by number, and within a batch by time."""
+    return sorted(itertools.chain(*fields), key=lambda chunk: (chunk.number, chunk.mtime_ns))
 
 
 def _has_times_of_one_attempt(fields: Fields) -> bool:
@@ -76,7 +87,7 @@ def _has_times_of_one_attempt(fields: Fields) -> bool:
 
     Order alone is not enough: `cp -r` may take the files in the order in which they were created.
     """
-    by_number = sorted(itertools.chain(*fields), key=lambda chunk: (chunk.number, chunk.mtime_ns))
+    by_number = _in_batch_order(fields)
     times = [chunk.mtime_ns for chunk in by_number]
     if times != sorted(times):
         return False
@@ -113,7 +124,8 @@ def _possible_restarts(fields: Fields) -> list[int]:
     chunks = sorted(itertools.chain(*fields), key=lambda chunk: chunk.mtime_ns)
     numbers = [chunk.number for chunk in chunks]
     lowest_up_to = list(itertools.accumulate(numbers, min))
-    highest_from = list(itertools.accumulate(reversed(numbers), max))[::-1]
+    highest_from = list(itertools.accumulate(reversed(numbers), max))
+    highest_from.reverse()
     restarts = []
     for index in range(1, len(chunks)):
         is_later = chunks[index].mtime_ns > chunks[index - 1].mtime_ns
@@ -126,13 +138,16 @@ def _sizes_by_number(fields: Fields) -> dict[int, int] | None:
     """The rows in each batch, or None if two fields disagree on one."""
     sizes: dict[int, int] = {}
     for chunk in itertools.chain(*fields):
-        if chunk.rows and sizes.setdefault(chunk.number, chunk.rows) != chunk.rows:
+        if not chunk.rows:
+            continue
+        size = sizes.setdefault(chunk.number, chunk.rows)
+        if size != chunk.rows:
             return None
     return sizes
 
 
 def _is_one_batch_size(fields: Fields, metadata_rows: int) -> bool:
-    """The last batch may be short, if the metadata ends with it."""
+    """Whether all batches have one size. The last may be short, if the metadata ends with it."""
     sizes = _sizes_by_number(fields)
     if sizes is None:
         return False
@@ -146,8 +161,14 @@ def _is_one_batch_size(fields: Fields, metadata_rows: int) -> bool:
     return last_number * size + last_size == metadata_rows
 
 
+def _whole_sizes(chunks: list[Written]) -> list[int]:
+    """The rows of each chunk that is not torn."""
+    return [chunk.rows for chunk in chunks if chunk.rows]
+
+
 def _add_up(fields: Fields, metadata_rows: int) -> bool:
-    if all(sum(chunk.rows for chunk in chunks) == metadata_rows for chunks in fields):
+    """Whether each field, or else the batches of all fields, have just the metadata's rows."""
+    if all(sum(_whole_sizes(chunks)) == metadata_rows for chunks in fields):
         return True
     sizes = _sizes_by_number(fields)
     return sizes is not None and sum(sizes.values()) == metadata_rows
@@ -155,7 +176,7 @@ def _add_up(fields: Fields, metadata_rows: int) -> bool:
 
 def _switches_size(chunks: list[Written]) -> bool:
     """Whether a run of one size is followed by a run of another, leaving out a short last chunk."""
-    sizes = [chunk.rows for chunk in chunks if chunk.rows]
+    sizes = _whole_sizes(chunks)
     if len(sizes) >= 2 and sizes[-1] < sizes[-2]:
         sizes.pop()
     run_lengths = [len(list(run)) for _, run in itertools.groupby(sizes)]
@@ -166,7 +187,7 @@ def _switches_size(chunks: list[Written]) -> bool:
 
 def _began_at_another_size(chunks: list[Written], metadata_rows: int) -> bool:
     """Whether the metadata has the very rows that the size of the later chunks would give."""
-    sizes = [chunk.rows for chunk in chunks if chunk.rows]
+    sizes = _whole_sizes(chunks)
     if len(sizes) < 3:
         return False
     size, last_size = sizes[-2:]

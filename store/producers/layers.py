@@ -3,21 +3,23 @@
 The agent and the writer both decide here, so that neither deletes what the other would keep.
 """
 
-import functools
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from runstow.store.producers import merge
-from runstow.store.producers.census import AmbiguousError, NoRowsError, RetriedError, Scratch
-from runstow.store.producers.merge import Overlap
+from runstow.store.producers import overlaps
+from runstow.store.producers.census import AmbiguousError, NoRowsError, RetriedError
+from runstow.store.producers.overlaps import Overlap
+from runstow.store.producers.scratches import Scratch
 from runstow.store.system.text import count
 
+# An .npz counts as newer than a scratch only by more than this.
 _CLOCK_SLACK_NS = 60 * 10**9
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Output:
     """A layer's whole .npz. `overlap` compares it with a scratch, and may remember the result."""
 
@@ -37,11 +39,11 @@ class Output:
     def is_merge_of(self, scratch: Scratch) -> bool:
         """True if the .npz stays, False if the scratch replaces it; else AmbiguousError."""
         overlap = self.overlap(scratch)
-        is_all_there = scratch.whole_chunks <= overlap.contained
+        is_all_there = overlap.contains_all(scratch)
         try:
             rows = scratch.rows()
         except RetriedError as error:
-            if overlap.agrees and overlap.rows == error.retry_rows:  # the retry finished
+            if overlap.agrees and overlap.rows == error.retry_rows:  # The retry finished.
                 return True
             # If it agrees with the stale chunks too, it is a merge of both attempts.
             if is_all_there and not overlap.agrees:
@@ -52,7 +54,7 @@ class Output:
             if is_all_there or (may_be_half_cleared and self.is_their_merge()):
                 return True
             raise
-        is_same_run = overlap.agrees and overlap.fields == scratch.chunks.keys()
+        is_same_run = overlap.is_same_run(scratch)
         if self.keep_dtype and overlap.halved and is_same_run and rows >= overlap.rows:
             return False
         if is_all_there or (is_same_run and rows == overlap.rows):
@@ -61,6 +63,7 @@ class Output:
         return False
 
     def _require_replaceable(self, scratch: Scratch, rows: int, overlap: Overlap) -> None:
+        """Raise AmbiguousError if the .npz may be worth more than the merge of the scratch."""
         name = os.path.basename(self.path)
         if rows < overlap.rows or not overlap.fields <= scratch.chunks.keys():
             gives = f"{count(rows, 'row')} of {count(len(scratch.chunks), 'field')}"
@@ -72,14 +75,20 @@ class Output:
             raise AmbiguousError(f"{name} is newer, and has other rows")
 
 
+class Prefix(NamedTuple):
+    """A scratch whose complete rows are all in a longer one."""
+
+    short: Scratch
+    long: Scratch
+
+
 @dataclass
 class Choice:
     """What becomes of each scratch of a layer."""
 
     # The scratch to merge, or None if the .npz stays.
     source: Scratch | None = None
-    # Scratches whose complete rows are all in a longer one, each with that longer one.
-    prefixes: list[tuple[Scratch, Scratch]] = field(default_factory=list)
+    prefixes: list[Prefix] = field(default_factory=list)
     # Scratches whose rows are in the .npz as it is now.
     merged: list[Scratch] = field(default_factory=list)
 
@@ -87,15 +96,15 @@ class Choice:
 def choose(
     scratches: list[Scratch],
     output: Output | None,
-    is_prefix: Callable[[Scratch, Scratch], bool] = merge.is_prefix,
+    is_prefix: Callable[[Scratch, Scratch], bool] = overlaps.is_prefix,
 ) -> Choice:
-    """Raises AmbiguousError unless the source or the .npz has every complete row."""
+    """Decide on a layer. Raises AmbiguousError unless one place has every complete row."""
     choice = Choice()
     distinct: list[Scratch] = []
     for scratch in sorted(scratches, key=_longest_first):
-        longer = next(filter(functools.partial(is_prefix, scratch), distinct), None)
+        longer = next((other for other in distinct if is_prefix(scratch, other)), None)
         if longer:
-            choice.prefixes.append((scratch, longer))
+            choice.prefixes.append(Prefix(short=scratch, long=longer))
         else:
             distinct.append(scratch)
     unmerged = []
@@ -105,28 +114,34 @@ def choose(
         except AmbiguousError as error:
             if len(scratches) == 1:
                 raise
-            raise AmbiguousError(f"{os.path.basename(scratch.path)}: {error}") from None
+            raise AmbiguousError(f"{scratch.name}: {error}") from None
         if is_merged:
             choice.merged.append(scratch)
         else:
             unmerged.append(scratch)
-    if not unmerged:
-        return choice
-    choice.source = unmerged[0]
-    rivals = unmerged[1:]
-    if output and choice.source.rows() == output.overlap(choice.source).rows:
-        rivals += choice.merged  # neither is the longer
-    if rivals:
-        names = " and ".join(os.path.basename(s.path) for s in [choice.source, *rivals])
-        raise AmbiguousError(
-            f"{names} would give the same .npz, and neither is known to have the other's rows"
-        )
+    if unmerged:
+        choice.source = _only_source(unmerged, choice.merged, output)
     return choice
 
 
+def _only_source(unmerged: list[Scratch], merged: list[Scratch], output: Output | None) -> Scratch:
+    """The longest scratch, if no other one has as good a claim to the .npz."""
+    source, *rivals = unmerged
+    if output and source.rows() == output.overlap(source).rows:
+        rivals += merged  # They gave the .npz, and the source is no longer than that.
+    if rivals:
+        names = " and ".join(scratch.name for scratch in [source, *rivals])
+        raise AmbiguousError(
+            f"{names} would give the same .npz, and neither is known to have the other's rows"
+        )
+    return source
+
+
 def _longest_first(scratch: Scratch) -> tuple[int, int, int, int, str]:
-    rows = prefix_rows = 0
+    """A sort key. A scratch that can't be merged counts as having no rows."""
+    rows = 0
+    prefix_rows = 0
     with suppress(AmbiguousError):
-        prefix_rows = merge.prefix_rows(scratch)
+        prefix_rows = scratch.prefix_rows()
         rows = scratch.rows()
     return -rows, -prefix_rows, -len(scratch.chunks), -scratch.rows_seen, scratch.path

@@ -17,6 +17,8 @@ from runstow.store.writers import prefix_rules, sampling
 from runstow.store.writers.sampling import Options
 
 _MAX_REPORT_CHARS = 500_000
+# What a new entry takes over from the one that answered its request.
+_REUSED_FIELDS: tuple[str, ...] = ("meta", "from", "report")
 
 
 class Sampled(NamedTuple):
@@ -135,7 +137,7 @@ class _Results:
         for name in sorted(os.listdir(folder), key=lambda name: name == tokens.METADATA):
             os.utime(f"{folder}/{name}")
         record = move.record
-        fields = {key: record[key] for key in ("meta", "from", "report") if key in record}
+        fields = {key: record[key] for key in _REUSED_FIELDS if key in record}
         self.publish(folder, fields)
 
 

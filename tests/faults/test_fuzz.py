@@ -20,7 +20,7 @@ from helpers import IS_LONG, put, read, write
 
 from runstow.store import RunstowError, Store
 from runstow.store.core import checksums, trees
-from runstow.store.producers import census, jsonl
+from runstow.store.producers import census_metadata, jsonl
 from runstow.store.system.source import open_file
 from runstow.store.tensors import show
 from runstow.store.tensors.formats import detect, pickles, remainder
@@ -157,7 +157,7 @@ def test_manifest_lines_and_census_metadata(in_memory):
         with open_file(
             str(write(in_memory / "f", scenes.npy(np.frombuffer(data, "u1"))))
         ) as source:
-            list(census.metadata_rows(source))
+            list(census_metadata.array_rows(source))
 
     _fuzz([scenes.lines([{"a": {"b": [1, {"c": "é\n"}]}, "n": -1.5e3}] * 3)], parse_lines)
     _fuzz([b'[{"a": [1, 2]}, 3.5, "x"]'], parse_metadata)

@@ -14,7 +14,7 @@ from helpers import DAY, age, cli, contents, left, read, recover, undo, write
 from scenes import NPZ, activations, assert_layer, chop, extractors_npz, layer, lines, npy, prompts
 
 from runstow.store import ConflictError, Store
-from runstow.store.producers import census
+from runstow.store.producers import scratches
 from runstow.store.writers import CensusWriter
 
 USUAL, OTHER, THIRD = "l3_census_raw.tmp", "l3_census_raw_abcdefgh", "l3_census_raw.npz.tmp"
@@ -165,7 +165,7 @@ def test_a_copy_without_mtimes_is_merged(run, sizes, described, seconds_apart, m
     shuffled = [random.Random(seed).sample(paths, len(paths)) for seed in range(20)]
     for order in [paths, paths[::-1], *shuffled]:
         _restamp(order, seconds_apart)
-        assert census.read_scratch(str(scratch), os.listdir(scratch)).rows() == sum(sizes)
+        assert scratches.read_scratch(str(scratch), os.listdir(scratch)).rows() == sum(sizes)
     _assert_merged(run, sum(sizes))
 
 
