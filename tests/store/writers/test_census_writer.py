@@ -8,11 +8,7 @@ from helpers import contents, write
 from scenes import NPZ
 
 from runstow.store import ConflictError, InputError
-from runstow.store.writers import (
-    CensusWriter,
-)
-
-pytestmark = pytest.mark.filterwarnings("ignore:no checkpoint was saved yet")
+from runstow.store.writers import CensusWriter
 
 
 def test_the_census_writer_goes_on_from_the_extractors_scratch(run):

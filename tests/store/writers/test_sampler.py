@@ -2,29 +2,21 @@ import os
 
 import faults
 import numpy as np
-import pytest
 import scenes
 from helpers import cli, contents, left, recover, write
 
-from runstow.store.writers import (
-    sample_tokens,
-)
-
-pytestmark = pytest.mark.filterwarnings("ignore:no checkpoint was saved yet")
+from runstow.store.writers import sample_tokens
 
 
 def test_a_request_that_gives_the_same_bytes_is_remembered_too(store):
     _tokenized()
     for length, was_stored in ((0, False), (1, False), (1, True), (0, True)):
-        assert (
-            sample_tokens("tokenized", "out", min_resp_length=length, ref="r").was_stored
-            == was_stored
-        )
-        os.chmod("out", 0o750) if length == 0 and not was_stored else None
-    assert (
-        len({entry.hash for entry in store.log("r")}) == 1
-        and os.stat("out").st_mode & 0o777 == 0o750
-    )
+        sampled = sample_tokens("tokenized", "out", min_resp_length=length, ref="r")
+        assert sampled.was_stored == was_stored
+        if length == 0 and not was_stored:
+            os.chmod("out", 0o750)
+    assert len({entry.hash for entry in store.log("r")}) == 1
+    assert os.stat("out").st_mode & 0o777 == 0o750
 
 
 def _tokenized(folder="tokenized"):
@@ -70,15 +62,20 @@ def test_sampling_replaces_its_output_whole(store):
     assert sorted(os.listdir("out")) == ["epoch_0", "epoch_1", "metadata.json", "tokens.npy"]
     starts, lengths = (np.load(f"out/epoch_1/{name}.npy") for name in ("inst_start", "resp_len"))
     rows, counts = np.unique(starts, return_counts=True)
-    assert (rows.tolist(), counts.tolist()) == (
-        [2, 6, 12, 68, 72],
-        [1, 1, 1, 9, 9],
-    ) and lengths.max() == 3
-    assert np.load("out/tokens.npy").dtype == np.uint16 and not left(
-        recover("out", writer_gone=True)
-    )
+    assert rows.tolist() == [2, 6, 12, 68, 72]
+    assert counts.tolist() == [1, 1, 1, 9, 9]
+    assert lengths.max() == 3
+    assert np.load("out/tokens.npy").dtype == np.uint16
+    assert not left(recover("out", writer_gone=True))
     write("out/notes.txt", "mine")
     assert "notes.txt" in cli(*SAMPLE, code=1).err
+
+
+def test_a_backup_of_an_index_is_not_replaced(store):
+    _tokenized()
+    cli(*SAMPLE)
+    write("out/epoch_0/inst_len.bak", "mine")
+    assert "epoch_0/inst_len.bak" in cli(*SAMPLE, code=1).err
 
 
 def test_an_identical_request_is_answered_from_the_store(store):

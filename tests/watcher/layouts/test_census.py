@@ -21,6 +21,7 @@ def _reported(run, says):
     (outcome,) = left(recover(run, writer_gone=True))
     assert outcome.state == "attention" and says in outcome.text
     assert versions(run) == before
+    return outcome
 
 
 @pytest.mark.parametrize(
@@ -137,9 +138,15 @@ def test_what_needs_a_guess_is_reported(run, damage, says):
 def test_pickles_are_merged_only_for_their_owner(run):
     ragged = np.array([[0] * n for n in range(15)], object)
     layer(run, fields=activations(15) | {"per_token": ragged})
-    _reported(run, "pickle")
+    assert _reported(run, "pickle").command.endswith("--allow-pickle")
     cli("finalize", run, "--allow-pickle")
     assert np.load(run / NPZ, allow_pickle=True)["per_token"].tolist() == ragged.tolist()
+
+
+def test_a_field_that_is_only_named_pickle_gets_no_advice_to_run_one(run):
+    scratch = layer(run)
+    write(scratch / "pickle_chunk000000.npy", npy(np.array(1)))
+    assert not _reported(run, "pickle_chunk000000.npy is a scalar").command
 
 
 def test_a_live_layer_is_published_by_finalize_alone_and_only_when_complete(run):

@@ -10,12 +10,16 @@ import faults
 import jobs
 import numpy as np
 import pytest
-from helpers import DAY, age, cli, contents, left, read, recover, undo, write
+from helpers import DAY, age, cli, contents, left, read, recover, repository, undo, write
 from scenes import NPZ, activations, assert_layer, chop, extractors_npz, layer, lines, npy, prompts
 
 from runstow.store import ConflictError, Store
 from runstow.store.producers import scratches
 from runstow.store.writers import CensusWriter
+from runstow.watcher import watches
+from runstow.watcher.layouts.census import CensusLayout
+from runstow.watcher.recovery.passes import Pass
+from runstow.watcher.settings import Mode
 
 USUAL, OTHER, THIRD = "l3_census_raw.tmp", "l3_census_raw_abcdefgh", "l3_census_raw.npz.tmp"
 
@@ -46,8 +50,18 @@ class Extractor:
         return self
 
 
-def _repair(run, **mode):
-    return recover(run, writer_gone=True, ingest=False, **mode)
+def _repair(run, *, finalize=False, **mode):
+    """One pass: that of `recover`, or that of `finalize`, which has the census layout alone."""
+    if not finalize:
+        return recover(run, writer_gone=True, ingest=False, **mode)
+    store = repository()
+    census_only = Pass(
+        store,
+        watches.around(store, str(run)),
+        Mode(min_free=0, writer_gone=True, ingest=False, **mode),
+        layouts=[CensusLayout(merge_now=True)],
+    )
+    return list(census_only.run(os.path.realpath(run)))
 
 
 def _assert_merged(run, rows, **more):
