@@ -31,6 +31,19 @@ class Pacing:
 
         A job that never pauses still has its artifacts stored, once in `snapshot_every`.
         """
+        seconds = self.note_if_busy()
+        if not seconds:
+            return 0
+        now = self._clock.now()
+        busy_since = self._memo.recall(_BUSY_SINCE, "")
+        was_set_back = now < busy_since
+        if was_set_back or now - busy_since >= self._watch.snapshot_every:
+            self._memo.remember(_BUSY_SINCE, "", now)
+            return 0
+        return seconds
+
+    def note_if_busy(self) -> float:
+        """If the job writes large files, remember since when, and return the wait for a lull."""
         if not self._is_unattended:
             return 0
         now = self._clock.now()
@@ -40,10 +53,6 @@ class Pacing:
         if seconds <= 0:
             return 0
         busy_since = self._memo.recall(_BUSY_SINCE, "") or now
-        was_set_back = now < busy_since
-        if was_set_back or now - busy_since >= self._watch.snapshot_every:
-            self._memo.remember(_BUSY_SINCE, "", now)
-            return 0
         self._memo.remember(_BUSY_SINCE, "", busy_since)
         return seconds
 

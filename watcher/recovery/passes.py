@@ -100,6 +100,15 @@ class Pass:
             visit.outcomes.append(_outcome_of_error(directory.path, error))
         return visit
 
+    def has_new_artifacts(self, visit: Visit) -> bool:
+        """Whether `store` may have anything to do. This reads no artifact, so it is quick."""
+        if not self._mode.ingest or self._mode.dry_run:
+            return False
+        try:
+            return Storer(visit.directory).has_new(visit.artifacts)
+        except Exception:  # `store` meets the same error, and makes an outcome of it.
+            return True
+
     def store(self, visit: Visit) -> None:
         """Copy the new artifacts into the store. This can take long, and may be on any thread."""
         if not self._mode.ingest or self._mode.dry_run:

@@ -28,6 +28,15 @@ class Storer:
         self._pacing = Pacing(directory)
         self.unstored: set[str] = set()  # the paths of those that are still to come
 
+    def has_new(self, artifacts: list[Artifact]) -> bool:
+        """Whether the memo leaves any of them to store.
+
+        It uses each entry of the memo that `store_all` would, so a save in between loses none.
+        """
+        self._pacing.note_if_busy()
+        by_ref = list(self._new_ones_by_ref(artifacts))
+        return any(by_ref)
+
     def store_all(self, artifacts: list[Artifact]) -> Iterator[Outcome]:
         until_lull = self._pacing.until_lull()
         by_ref = list(self._new_ones_by_ref(artifacts))
