@@ -14,15 +14,19 @@ from runstow.watcher.settings import Config
 
 
 class _OneLine(logging.Formatter):
+    """Escapes control characters, so that no file name can break a line of the log."""
+
     def format(self, record: logging.LogRecord) -> str:
         return printable(super().format(record))
 
 
 def log_to_stderr(prefix: str) -> None:
+    """Send runstow's log to stderr. `prefix` starts each line, and may use logging's fields."""
     handler = logging.StreamHandler()
     handler.setFormatter(_OneLine(prefix + "%(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.getLogger("runstow").addHandler(handler)
-    logging.getLogger("runstow").setLevel(logging.INFO)
+    logger = logging.getLogger("runstow")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
 
 
 @command(
@@ -47,6 +51,7 @@ def agent(folders: tuple[str, ...], path: str | None, **settings: Any) -> None:
 
     SIGTERM stops it cleanly, and SIGHUP makes it read its configuration again.
     """
+    # `runstow --help` loads this module, and need not wait for the agent.
     from runstow.watcher.agent.daemon import Agent
 
     store = options.store_path()
@@ -54,5 +59,7 @@ def agent(folders: tuple[str, ...], path: str | None, **settings: Any) -> None:
     def load() -> Config:
         return config.load(path, folders, store=store, **settings)
 
+    # systemd's journal dates each line itself.
     log_to_stderr("" if os.environ.get("JOURNAL_STREAM") else "%(asctime)s ")
-    Agent(load, os.path.realpath(path) if path else "").serve()
+    owner = os.path.realpath(path) if path else ""
+    Agent(load, owner).serve()

@@ -9,15 +9,14 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from runstow.store import Store
-from runstow.store.core.caches import Cache
 from runstow.store.repository import Repository
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.watcher import watches
+from runstow.watcher.agent.reports import AgentReports
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.recovery.undo import undo as _undo
 from runstow.watcher.settings import Mode
@@ -157,11 +156,8 @@ def agent(*arguments, log="agent.log", **more):
 
         def has_scanned():
             assert process.poll() is None, Path(log).read_text()
-            reports = Store().path.glob("cache/agents/[!.]*")
-            found = (Cache[Any](Store()._root, f"agents/{path.name}").read() for path in reports)
-            return any(
-                report and report["pid"] == process.pid and report["last_scan"] for report in found
-            )
+            reports = [report for _, report in AgentReports(repository()).items()]
+            return any(report["pid"] == process.pid and report["last_scan"] for report in reports)
 
         wait_for(has_scanned)
         yield process

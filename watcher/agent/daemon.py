@@ -1,162 +1,201 @@
-"""The agent's loop, its signals, and what it tells systemd and `status`."""
+"""The agent: the watch loop as a service, with its signals and its reports to systemd."""
 
 import logging
 import os
 import signal
 import socket
-import threading
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from types import FrameType
 
 from runstow.store import pushing
 from runstow.store.errors import InputError, RunstowError, describe
 from runstow.store.repository import Repository
-from runstow.store.system import disk, locks, progress
+from runstow.store.system import disk, progress
+from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.store.system.paths import path_key
 from runstow.store.system.text import count
 from runstow.watcher import watches
-from runstow.watcher.agent import reports
-from runstow.watcher.agent.maintenance import Maintenance
-from runstow.watcher.agent.scheduler import Scheduler
+from runstow.watcher.agent.loop import WatchLoop
+from runstow.watcher.agent.reports import AgentReport, AgentReports
+from runstow.watcher.agent.selector import Selector
 from runstow.watcher.settings import Config, Mode
 
 log = logging.getLogger("runstow")
+
 _REPORT_EVERY_SECONDS = 15
+_CHECKS_PER_WATCHDOG_PERIOD = 4
+_LEAST_SECONDS_BETWEEN_CHECKS = 0.01
+_MOST_SECONDS_BETWEEN_CHECKS = 5.0
+# Stopped work removes its temps in this time. A worker that hangs is left behind, as by a kill.
+_SECONDS_TO_STOP = 2
 
 
 def notify(message: str) -> None:
-    if address := os.environ.get("NOTIFY_SOCKET"):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-            channel.settimeout(1)
-            channel.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
+    """Send systemd a message, if it is listening; see sd_notify(3)."""
+    address = os.environ.get("NOTIFY_SOCKET")
+    if not address:
+        return
+    if address.startswith("@"):  # This marks a name in the abstract namespace.
+        address = "\0" + address.removeprefix("@")
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
+        channel.settimeout(1)
+        channel.sendto(message.encode(), address)
+
+
+def _seconds_between_checks() -> float:
+    """How often to make sure that no worker hangs, and to feed systemd's watchdog."""
+    period_microseconds = os.environ.get("WATCHDOG_USEC")
+    if not period_microseconds:
+        return _MOST_SECONDS_BETWEEN_CHECKS
+    seconds = int(period_microseconds) / 1e6 / _CHECKS_PER_WATCHDOG_PERIOD
+    return max(_LEAST_SECONDS_BETWEEN_CHECKS, min(seconds, _MOST_SECONDS_BETWEEN_CHECKS))
 
 
 class Agent:
-    """`load` reads the configuration, at the start and on each SIGHUP. `owner` is its file."""
+    """A process that keeps its watches until SIGTERM or SIGINT.
 
-    def __init__(self, load: Callable[[], Config], owner: str = "") -> None:
-        self._load, self._owner = load, owner
+    `load` reads the configuration, at the start and on each SIGHUP. `owner` is its file.
+    """
+
+    def __init__(
+        self, load: Callable[[], Config], owner: str = "", clock: Clock = SYSTEM_CLOCK
+    ) -> None:
+        self._load = load
+        self._owner = owner
+        self._clock = clock
         self._config = load()
-        self.root = Repository(self._config.store)
-        self._schedulers: list[Scheduler] = []
-        self._wakeup = threading.Event()
-        self._must_stop = self._must_reload = False
-        self._started = time.time()
-        self._fed = self._reported = 0.0  # on the monotonic clock
-        self._reported_scans: list[float | None] = []
-        self._feed_every = min(5.0, int(os.environ.get("WATCHDOG_USEC") or 2e7) / 4e6)
-        self._maintenance = Maintenance(self.root, self._config)
-        self._key = path_key(owner or ascii(sorted(watch.path for watch in self._config.watches)))
+        self._repository = Repository(self._config.store, clock)
+        self._must_stop = False
+        self._must_reload = False
+        self._check_every_seconds = _seconds_between_checks()
+        self._check_due = 0.0
+
+        self._reports = AgentReports(self._repository)
+        # Agents with the same key are one service, started again.
+        paths = sorted(watch.path for watch in self._config.watches)
+        self._key = path_key(owner or ascii(paths))
         self._name = f"{self._key}-{disk.random_id()}"
-
-    def stop(self) -> None:
-        """Ends the work at its next beat. That is safe anywhere, as a kill would be."""
-        self._must_stop = True
-
-    def _on_signal(self, number: int, _: FrameType | None) -> None:
-        # Only flags: the interrupted code may hold the event's lock.
-        self._must_reload |= number == signal.SIGHUP
-        self._must_stop |= number != signal.SIGHUP
+        self._started = clock.now()
+        self._seen = self._started
+        self._last_report: AgentReport | None = None
+        self._report_due = 0.0
 
     def serve(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
-        self._apply(self._config)
-        with ExitStack() as stack:
-            stack.enter_context(self.root.lock(f"agent-{self._name}"))
-            self._forget_dead_twins()
-            self._report()
-            notify("READY=1")
-            with suppress(progress.Stopped), progress.listening(self._beat):
-                while True:
-                    self._turn()
-            notify("STOPPING=1")
-            self._maintenance.stop()
-            self._report(stopped=True)
+        self._record(self._config)
+        with (
+            closing(Selector()) as selector,
+            selector.woken_by_signals(),
+            self._reports.alive_as(self._name),
+        ):
+            self._reports.forget_ended(self._key)
+            while True:
+                loop = self._new_loop(selector)
+                self._run(loop)
+                if self._must_stop:
+                    break
+            self._seen = self._clock.now()
+            self._report(loop, stopped=True)
         log.info("stopped")
 
-    def _turn(self) -> None:
-        self._wakeup.clear()
-        if self._must_reload:
-            self._reload()
-        due = min(scheduler.step() for scheduler in self._schedulers)
-        for scheduler in self._schedulers:
-            self._maintenance.note_stored(scheduler.stored)
-            scheduler.stored.clear()
-        self._maintenance.step(is_idle=due > time.monotonic() + 0.5)
-        has_scanned = self._reported_scans != [
-            scheduler.last_scan for scheduler in self._schedulers
-        ]
-        if self._maintenance.has_news or has_scanned:
-            self._report()
-        progress.advance()
-        # Signal handlers can't end this wait, so it is short.
-        if self._wakeup.wait(max(0.02, min(due - time.monotonic(), 0.5, self._feed_every))):
-            time.sleep(0.05)  # events come in bursts
+    def _on_signal(self, number: int, _frame: FrameType | None) -> None:
+        # It only sets flags, because the code that it interrupts may hold any lock.
+        if number == signal.SIGHUP:
+            self._must_reload = True
+        else:
+            self._must_stop = True
 
-    def _beat(self, _: int) -> None:
-        """Called from within the work: a hang starves the watchdog, and a long hash doesn't."""
+    def _stop_if_signalled(self, _size_bytes: int) -> None:
         if self._must_stop:
             raise progress.Stopped
-        if (now := time.monotonic()) - self._fed >= self._feed_every:
-            self._fed = now
-            notify("WATCHDOG=1")
-            if now - self._reported >= _REPORT_EVERY_SECONDS:
-                self._report()
 
-    def _apply(self, config: Config) -> None:
+    def _record(self, config: Config) -> None:
+        """Check a configuration, and record its watches and its remote in the store."""
         if not config.watches:
             raise InputError(
                 "nothing to watch: name a directory, or add a [[watch]] to the configuration"
             )
-        if Repository(config.store).path != self.root.path:
-            raise InputError("store: a running agent can't change it; restart the agent")
-        watches.record(self.root, config.watches, self._owner)
-        pushing.record_agent_key(self.root, config.remote, self._owner)
-        for scheduler in self._schedulers:
-            scheduler.stop()
-        self._maintenance.stop()
-        mode = Mode(unattended=True, min_free=config.min_free)
-        wake = self._wakeup.set
-        self._schedulers = [
-            Scheduler(self.root, w, mode, config.scan_every, wake) for w in config.watches
-        ]
-        self._config, self._maintenance = config, Maintenance(self.root, config)
-        folders = ", ".join(f"{watch.name}={watch.path}" for watch in config.watches)
-        log.info("watching %s; the store is %s", folders, self.root.path)
+        if Repository(config.store).path != self._repository.path:
+            raise InputError("store: a running agent can't change its store; restart the agent")
+        watches.record(self._repository, config.watches, self._owner)
+        pushing.record_agent_key(self._repository, config.remote, self._owner)
 
-    def _reload(self) -> None:
-        self._must_reload = False
-        notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
+    def _new_loop(self, selector: Selector) -> WatchLoop:
+        config = self._config
+        mode = Mode(unattended=True, min_free=config.min_free)
+        loop = WatchLoop(self._repository, config, mode, selector)
+        folders = ", ".join(f"{watch.name}={watch.path}" for watch in config.watches)
+        log.info("watching %s; the store is %s", folders, self._repository.path)
+        return loop
+
+    def _run(self, loop: WatchLoop) -> None:
+        """Run a loop until the agent must stop, or has accepted another configuration."""
         try:
-            self._apply(self._load())
+            self._report(loop)
+            notify("READY=1")
+            with suppress(progress.Stopped), progress.listening(self._stop_if_signalled):
+                loop.run(lambda: self._on_turn(loop))
+            if self._must_stop:
+                notify("STOPPING=1")
+        finally:
+            loop.close(_SECONDS_TO_STOP)
+
+    def _on_turn(self, loop: WatchLoop) -> float:
+        """The agent's part of a turn of the loop. Returns when it is due again."""
+        if self._must_reload:
+            self._reload(loop)
+        if self._clock.monotonic() >= self._check_due:
+            self._feed_watchdog(loop)
+        if self._has_news(loop):
+            self._report(loop)
+        return self._check_due
+
+    def _reload(self, loop: WatchLoop) -> None:
+        self._must_reload = False
+        now_microseconds = int(self._clock.monotonic() * 1e6)
+        notify(f"RELOADING=1\nMONOTONIC_USEC={now_microseconds}")
+        try:
+            config = self._load()
+            self._record(config)
         except (OSError, RunstowError) as error:
             log.error("the old configuration stays: %s", describe(error))
-        notify("READY=1")
+            notify("READY=1")
+            return
+        self._config = config
+        loop.finish()
 
-    def _forget_dead_twins(self) -> None:
-        for name, _ in reports.each(self.root):
-            lock = self.root.at(f"locks/agent-{name}")
-            if name.startswith(self._key) and not locks.is_locked(lock):
-                disk.remove(lock)
-                disk.remove(self.root.at(f"cache/agents/{name}"))
+    def _feed_watchdog(self, loop: WatchLoop) -> None:
+        """Say that the agent lives, unless a worker hangs. A long hash does show progress."""
+        now = self._clock.monotonic()
+        self._check_due = now + self._check_every_seconds
+        if not loop.confirm_progress():
+            return
+        notify("WATCHDOG=1")
+        self._seen = self._clock.now()
+        if now >= self._report_due:
+            self._report(loop)
 
-    def _report(self, stopped: bool = False) -> None:
-        scans = [scheduler.last_scan for scheduler in self._schedulers]
-        self._reported = time.monotonic()
-        self._reported_scans = scans
-        problems = [f"{p.watch.path}: {p.problem}" for p in self._schedulers if p.problem]
-        report = {
+    def _has_news(self, loop: WatchLoop) -> bool:
+        last = self._last_report
+        if last is None:
+            return True
+        return last["last_scan"] != loop.last_scan() or last["problems"] != loop.problems()
+
+    def _report(self, loop: WatchLoop, *, stopped: bool = False) -> None:
+        """Tell `runstow status` and `systemctl status` how the agent is."""
+        report: AgentReport = {
             "pid": os.getpid(),
             "host": os.uname().nodename,
             "started": self._started,
-            "seen": time.time(),
+            "seen": self._seen,
             "stopped": stopped,
-            "last_scan": min(filter(None, scans), default=None) if all(scans) else None,
-            "watches": [scheduler.watch.name for scheduler in self._schedulers],
-            "problems": problems + self._maintenance.problems(),
+            "last_scan": loop.last_scan(),
+            "watches": loop.watch_names(),
+            "problems": loop.problems(),
         }
-        self.root.cache(f"agents/{self._name}").write(report)
-        notify(f"STATUS=watching {count(len(scans), 'directory')}")
+        self._reports.write(self._name, report)
+        self._last_report = report
+        self._report_due = self._clock.monotonic() + _REPORT_EVERY_SECONDS
+        notify(f"STATUS=watching {count(len(report['watches']), 'directory')}")

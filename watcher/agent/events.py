@@ -1,25 +1,28 @@
-"""File events, as hints of where to look. Wherever they may have been missed, `lost` is set."""
+"""File events, as hints of where to look."""
 
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from watchdog import events
 from watchdog.observers import Observer
+from watchdog.utils import BaseThread
 
 from runstow.store.errors import InputError
 from runstow.store.system import disk
+from runstow.store.system.clock import Clock
 from runstow.store.system.paths import is_within
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.layouts.folders import is_own
 
 MAX_HINTS = 10_000
-_LASTING_TROUBLES = ("Unable to watch", "Unable to rebuild")
 _RETRY_SECONDS = 600
-# Not modifications, which would cost an event for each write. Filters need concrete classes.
+# The watchdog library has no class or field for these, only the start of a log message.
+_LASTING_TROUBLES = ("Unable to watch", "Unable to rebuild")
+# Modifications are left out, because they would cost an event for each write. The filter takes
+# only concrete classes.
 _KINDS: list[type[events.FileSystemEvent]] = [
     events.FileCreatedEvent,
     events.FileClosedEvent,
@@ -32,87 +35,128 @@ _KINDS: list[type[events.FileSystemEvent]] = [
 ]
 
 
-class Hints(events.FileSystemEventHandler, logging.Handler):
-    """The directories below `path` in which something happened."""
+class _WarningListener(logging.Handler):
+    """Passes on the warnings that name a path at or below `path`."""
 
-    def __init__(self, path: str, store: str, wake: Callable[[], None]) -> None:
-        logging.Handler.__init__(self)
-        self.path, self._store, self._wake = path, store, wake
-        self.lost = False
-        self.problem = ""
-        self._started = time.monotonic()
-        self._lock = threading.Lock()
-        self._folders: set[str] = set()
-        self._identity = _identity(path)
-        self._observer = Observer()
-        self._threads: set[threading.Thread] = set()
-        logging.getLogger("watchdog").addHandler(self)
-        before = set(threading.enumerate())
-        try:
-            self._observer.schedule(self, path, recursive=True, event_filter=_KINDS)
-            self._observer.start()
-        except (OSError, RecursionError) as error:
-            self.problem = getattr(error, "strerror", None) or "it is nested too deeply"
-        else:
-            # The reader thread can die while the observer's is_alive() stays true.
-            self._threads = set(threading.enumerate()) - before
+    def __init__(self, path: str, on_warning: Callable[[logging.LogRecord], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._path = path
+        self._on_warning = on_warning
 
     def emit(self, record: logging.LogRecord) -> None:
-        """watchdog only logs that its table is full, and stays blind to the new directory.
-
-        It also logs an overflow of its queue, but gets over that by itself.
-        """
-        arguments = record.args if isinstance(record.args, tuple) else ()
-        paths = [os.fsdecode(text) for text in arguments if isinstance(text, str | bytes)]
-        is_ours = any(is_within(path, self.path) for path in paths)
-        if record.levelno < logging.WARNING or not is_ours:
+        if not isinstance(record.args, tuple):
             return
-        if str(record.msg).startswith(_LASTING_TROUBLES):
-            self.problem = record.getMessage()
-        self.lost = True
-        self._wake()
+        texts = [os.fsdecode(text) for text in record.args if isinstance(text, str | bytes)]
+        if any(is_within(text, self._path) for text in texts):
+            self._on_warning(record)
 
-    def dispatch(self, event: events.FileSystemEvent) -> None:
-        try:
-            self._note(event)
-        except Exception:  # an error here would end all events, without a word
-            self.lost = True
-            self._wake()
 
-    def _note(self, event: events.FileSystemEvent) -> None:
-        if isinstance(event, events.EventsLostEvent) or len(self._folders) > MAX_HINTS:
-            raise OverflowError
-        for path in map(os.fsdecode, filter(None, (event.src_path, event.dest_path))):
-            folder, name = os.path.split(path)
-            if is_own(name) or is_within(path, self._store):
-                continue
-            if isinstance(event, events.FileMovedEvent) and is_tensor_name(name):
-                _make_durable(path)
-            if folder not in self._folders:
-                with self._lock:
-                    self._folders.add(folder)
-                self._wake()
+class Hints(events.FileSystemEventHandler):
+    """The directories below `path` in which something happened, except in the store.
+
+    Whenever events may have been missed, `lost` is set. While they go on being missed, `problem`
+    says why. `wake` is called, on another thread, when there is news.
+    """
+
+    def __init__(self, path: str, store_path: str, clock: Clock, wake: Callable[[], None]) -> None:
+        self.lost = False
+        self.problem = ""
+        self._path = path
+        self._store_path = store_path
+        self._clock = clock
+        self._wake = wake
+        self._started = clock.monotonic()
+        self._identity = _identity(path)
+        self._lock = threading.Lock()
+        self._folders: set[str] = set()
+        self._warnings = _WarningListener(path, self._on_warning)
+        logging.getLogger("watchdog").addHandler(self._warnings)
+        self._observer = Observer()
+        # The reader thread can die while the observer's own is_alive() stays true.
+        self._threads = self._start_observer()
 
     def take(self) -> set[str]:
+        """The folders that have had an event since the last call."""
         with self._lock:
-            taken, self._folders = self._folders, set()
+            taken = self._folders
+            self._folders = set()
         return taken
 
     @property
     def needs_restart(self) -> bool:
         """Whether new hints might see what these can't."""
-        if self.problem and time.monotonic() - self._started > _RETRY_SECONDS:
-            return True  # the watch table may have room again
-        is_replaced = _identity(self.path) != self._identity  # or renamed, or mounted over
-        return is_replaced or not all(thread.is_alive() for thread in self._threads)
+        if self.problem and self._clock.monotonic() - self._started > _RETRY_SECONDS:
+            return True  # The watch table may have room again.
+        if _identity(self._path) != self._identity:
+            return True  # The directory was replaced, renamed or mounted over.
+        return not all(thread.is_alive() for thread in self._threads)
 
     def stop(self) -> None:
-        logging.getLogger("watchdog").removeHandler(self)
+        logging.getLogger("watchdog").removeHandler(self._warnings)
         with suppress(OSError, RuntimeError):
             self._observer.stop()
 
+    def dispatch(self, event: events.FileSystemEvent) -> None:
+        """Take one event from the observer."""
+        try:
+            self._note(event)
+        except Exception:  # An error here would end all events, without a word.
+            self._note_loss()
+
+    def _start_observer(self) -> set[threading.Thread]:
+        """Returns the threads that it has started."""
+        threads_before = _threads_of_watchdog()
+        try:
+            self._observer.schedule(self, self._path, recursive=True, event_filter=_KINDS)
+            self._observer.start()
+        except OSError as error:
+            self.problem = error.strerror or str(error)
+        except RecursionError:
+            self.problem = "it is nested too deeply"
+        else:
+            return _threads_of_watchdog() - threads_before
+        return set()
+
+    def _note(self, event: events.FileSystemEvent) -> None:
+        if isinstance(event, events.EventsLostEvent) or len(self._folders) > MAX_HINTS:
+            self._note_loss()
+            return
+        is_rename = isinstance(event, events.FileMovedEvent)
+        self._note_path(os.fsdecode(event.src_path), is_rename=is_rename)
+        if event.dest_path:
+            self._note_path(os.fsdecode(event.dest_path), is_rename=is_rename)
+
+    def _note_path(self, path: str, *, is_rename: bool) -> None:
+        folder, name = os.path.split(path)
+        if not path or is_own(name) or is_within(path, self._store_path):
+            return
+        if is_rename and is_tensor_name(name):
+            _make_durable(path)
+        if folder not in self._folders:
+            with self._lock:
+                self._folders.add(folder)
+            self._wake()
+
+    def _on_warning(self, record: logging.LogRecord) -> None:
+        """With a full watch table, watchdog only logs that, and stays blind to the new directory.
+
+        It also logs an overflow of its queue, but gets over that by itself.
+        """
+        if str(record.msg).startswith(_LASTING_TROUBLES):
+            self.problem = record.getMessage()
+        self._note_loss()
+
+    def _note_loss(self) -> None:
+        self.lost = True
+        self._wake()
+
+
+def _threads_of_watchdog() -> set[threading.Thread]:
+    return {thread for thread in threading.enumerate() if isinstance(thread, BaseThread)}
+
 
 def _identity(path: str) -> tuple[int, int] | None:
+    """The device and inode numbers of a directory, or None if it is missing."""
     try:
         status = os.stat(path)
     except OSError:
@@ -121,7 +165,10 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 
 def _make_durable(path: str) -> None:
-    """Dataset writers fsync the row but not its tensors, which a power cut would leave empty."""
+    """Sync a tensor file that was renamed into place.
+
+    Dataset writers sync the row but not its tensors, which a power cut would leave empty.
+    """
     with suppress(OSError, InputError):
         fd, _ = disk.open_regular(path)
         try:

@@ -1,10 +1,53 @@
 """What each agent last said of itself, left in the store's cache for `status`."""
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import TypedDict
 
-from runstow.store.repository import Repository
+from runstow.store.repository import Cache, Repository
 
 
-def each(repository: Repository) -> Iterator[tuple[str, dict[str, Any]]]:
-    return repository.cache("agents").items()
+class AgentReport(TypedDict):
+    """One agent's state. Times are seconds since 1970."""
+
+    pid: int
+    host: str
+    started: float
+    seen: float  # when it was last known not to hang
+    stopped: bool  # it has ended cleanly
+    last_scan: float | None  # the oldest of its watches' last scans, once each has had one
+    watches: list[str]
+    problems: list[str]
+
+
+class AgentReports:
+    """The owner of these reports, and of the locks that show which agents still live."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self._cache: Cache[AgentReport] = repository.cache("agents")
+
+    def items(self) -> Iterator[tuple[str, AgentReport]]:
+        """Each agent's name and report."""
+        return self._cache.items()
+
+    def write(self, name: str, report: AgentReport) -> None:
+        self._cache.write(report, name)
+
+    def alive_as(self, name: str) -> AbstractContextManager[object]:
+        """Show that the agent `name` lives, until the block or the process ends."""
+        return self._repository.lock(_lock_name(name))
+
+    def is_alive(self, name: str) -> bool:
+        return self._repository.is_locked(_lock_name(name))
+
+    def forget_ended(self, prefix: str) -> None:
+        """Drop the agents that have ended, of those whose names start with `prefix`."""
+        for name, _ in self.items():
+            if name.startswith(prefix) and not self.is_alive(name):
+                self._repository.remove_lock(_lock_name(name))
+                self._cache.remove(name)
+
+
+def _lock_name(name: str) -> str:
+    return f"agent-{name}"

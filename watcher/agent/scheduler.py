@@ -1,168 +1,289 @@
-"""One watch under an agent: which sites to look at, and when."""
+"""One watch under an agent: which directories to look at, and when."""
 
+import dataclasses
+import itertools
 import logging
 import os
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 
 from runstow.store.repository import Repository
 from runstow.store.system.paths import is_within
+from runstow.watcher.agent.copying import CopyQueue
+from runstow.watcher.agent.directory_state import DirectoryState, log_work_done
 from runstow.watcher.agent.events import Hints
 from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome
-from runstow.watcher.recovery.passes import Pass
+from runstow.watcher.recovery.passes import Pass, Visit
 from runstow.watcher.recovery.quiet import QuietTimer
 from runstow.watcher.settings import Mode, Watch
 
 log = logging.getLogger("runstow")
-# Looking may take this share of one core: at a busy site, and for scans that find nothing.
-_BUSY_SHARE, _IDLE_SHARE = 0.02, 0.005
+
+# Looking may take these shares of one core: in a busy directory, and for scans that find nothing.
+_BUSY_SHARE = 0.02
+_IDLE_SHARE = 0.005
+_LISTINGS_PER_LOOK = 3  # what a look costs, roughly; storing is not counted
 _LEAST_PAUSE_SECONDS = 0.25
-_LONGEST_BACKOFF_SECONDS = 900
+_LEAST_SECONDS_BETWEEN_SCANS = 1
+# A walk pauses after this long, so that a large tree doesn't hold up the other directories.
+_SLICE_SECONDS = 0.1
+_RETRY_WHILE_COPYING_SECONDS = 1
+# No event says that the watch's own directory was replaced or mounted over. It takes one stat.
+_CHECK_EVENTS_SECONDS = 2
 
-
-@dataclass(slots=True)
-class _Known:
-    fingerprint: str = ""
-    due: float | None = None
-    is_hinted: bool = False
-    not_before: float = 0
-    failures: int = 0
-    said: frozenset[tuple[str, str, str]] = field(default_factory=frozenset)
+# A walk through a tree. It deals with one directory at each step, and can be paused between them.
+_Walk = Iterator[None]
 
 
 class Scheduler:
+    """Scans a watch, repairs its directories, and queues those that have something to store.
+
+    One thread calls `step`. Any may read `problem` and `last_scan`. `wake` is called, on another
+    thread, when a step is needed sooner than the last one said.
+    """
+
     def __init__(
         self,
-        root: Repository,
+        repository: Repository,
         watch: Watch,
         mode: Mode,
         scan_every: float,
+        copies: CopyQueue,
         wake: Callable[[], None],
     ) -> None:
-        self.root, self.watch, self.mode, self._wake = root, watch, mode, wake
-        self._scan_every = min(scan_every, max(1, watch.stall_after))
-        self._hints = Hints(watch.path, root.path, wake)
-        self._known: dict[str, _Known] = {}
-        self._timer = QuietTimer(root.clock)
-        self._next_scan = self._scan_not_before = 0.0
-        self._said = ""
+        self.watch = watch
+        self.problem = ""
+        # In seconds since 1970. The first scan counts once all that it found has been stored.
         self.last_scan: float | None = None
-        self.stored: set[str] = set()  # refs, until the agent has applied its retention
+        self._repository = repository
+        self._clock = repository.clock
+        self._mode = mode
+        self._copies = copies
+        self._wake = wake
+        self._timer = QuietTimer(self._clock)
+        self._hints = self._new_hints()
+
+        self._known: dict[str, DirectoryState] = {}
+        self._paused_walks: dict[str, _Walk] = {}  # by where they started
+        # The directories that have something to store. The backlog has, in order, those of them
+        # that found the queue full. Their listings were dropped, so they need another look.
+        self._unstored: set[str] = set()
+        self._backlog: dict[str, None] = {}
+
+        self._scan_every = min(scan_every, max(1, watch.stall_after))
+        self._scan: _Walk | None = None
+        self._seen_during_scan: set[str] = set()
+        self._next_scan = 0.0
+        self._scan_not_before = 0.0
+        self._scan_ended: float | None = None
+        self._unstored_of_first_scan: set[str] = set()
 
     def stop(self) -> None:
         self._hints.stop()
 
-    @property
-    def problem(self) -> str:
+    def step(self) -> float:
+        """Do what is due, and return the monotonic time at which to call again."""
+        self._check_events()
+        self._take_hints()
+        self._collect_copies()
+        self._visit_backlog()
+        self._visit_due_directories()
+        self._go_on_scanning()
+        if not self._unstored_of_first_scan:
+            self.last_scan = self._scan_ended
+        now = self._clock.monotonic()
+        if self._scan or self._paused_walks or (self._backlog and self._copies.room()):
+            return now
+        listings = [state.next_listing for state in self._known.values()]
+        return min(now + _CHECK_EVENTS_SECONDS, self._next_scan, *listings)
+
+    def _new_hints(self) -> Hints:
+        return Hints(self.watch.path, self._repository.path, self._clock, self._wake)
+
+    def _check_events(self) -> None:
+        """Restart the events if that may help, and scan soon if some were missed."""
+        if self._clock.monotonic() >= self._scan_not_before and self._hints.needs_restart:
+            self._hints.stop()
+            self._hints = self._new_hints()
+            self._hints.lost = True
+        # A scan that is under way may be past the place, so the loss is left for the next one.
+        if self._hints.lost and not self._scan:
+            self._hints.lost = False
+            self._next_scan = min(self._next_scan, self._scan_not_before)
+        problem = self._find_problem()
+        if problem != self.problem:
+            self.problem = problem
+            log.warning("%s: %s", self.watch.path, problem or "it is watched again")
+
+    def _find_problem(self) -> str:
         if not os.path.isdir(self.watch.path):
             return "it is missing"
-        return (
-            self._hints.problem
-            and f"events are incomplete, so it is only scanned: {self._hints.problem}"
-        )
+        if self._hints.problem:
+            return f"events are incomplete, so it is only scanned: {self._hints.problem}"
+        return ""
 
-    def step(self) -> float:
-        """Do what is due. Returns when the next thing will be, by time.monotonic."""
-        if time.monotonic() >= self._scan_not_before and self._hints.needs_restart:
-            self._hints.stop()
-            self._hints = Hints(self.watch.path, self.root.path, self._wake)
-            self._hints.lost = True
-        if self._hints.lost:
-            self._hints.lost, self._next_scan = False, min(self._next_scan, self._scan_not_before)
-        if self.problem != self._said:
-            self._said = self.problem
-            log.warning("%s: %s", self.watch.path, self._said or "it is watched again")
+    def _take_hints(self) -> None:
+        """Mark the nearest known directory at or above each folder that had an event."""
         for folder in self._hints.take():
             while folder not in self._known and is_within(os.path.dirname(folder), self.watch.path):
                 folder = os.path.dirname(folder)
-            if known := self._known.get(folder):
-                known.is_hinted = True
-        if time.monotonic() >= self._next_scan:
-            self._scan()
-        for path in [
-            path for path, known in self._known.items() if _turn(known) <= time.monotonic()
-        ]:
-            self._visit_from(path)
-        return min([self._next_scan, *map(_turn, self._known.values())])
+            if folder in self._known:
+                self._known[folder].is_hinted = True
 
-    def _scan(self) -> None:
-        started, seen = time.thread_time(), set[str]()
-        tending = self._visit(self.watch.path, lambda _: True, seen)
-        self._known = {path: known for path, known in self._known.items() if path in seen}
-        cost = time.thread_time() - started - tending
-        self.last_scan = time.time()
-        self._next_scan = time.monotonic() + max(self._scan_every, cost / _IDLE_SHARE)
-        self._scan_not_before = time.monotonic() + max(1, cost / _BUSY_SHARE)
+    def _collect_copies(self) -> None:
+        for path, outcomes in self._copies.collect(self.watch.path).items():
+            if path in self._known:
+                self._end_visit(path, outcomes)
 
-    def _visit_from(self, path: str) -> None:
-        """A site, and the directories below it that are new."""
-        seen: set[str] = set()
-        if path in self._known and os.path.isdir(path) and os.path.realpath(path) == path:
-            self._visit(path, lambda inner: inner not in self._known, seen)
-        if path not in seen:
-            self._known.pop(path, None)
+    def _visit_backlog(self) -> None:
+        for path in list(itertools.islice(self._backlog, self._copies.room())):
+            self._backlog.pop(path, None)
+            if path in self._known:
+                self._known[path].due = 0
+                self._start_walk(path)
 
-    def _visit(self, start: str, wanted: Callable[[str], bool], seen: set[str]) -> float:
-        """Returns the processor time spent on sites that had changed."""
-        recovery = Pass(self.root, self.watch, self.mode, timer=self._timer)
-        tending = 0.0
+    def _visit_due_directories(self) -> None:
+        paused = list(self._paused_walks.items())
+        now = self._clock.monotonic()
+        for path in [path for path, state in self._known.items() if state.next_listing <= now]:
+            self._start_walk(path)
+        for path, walk in paused:
+            if self._advance(walk):
+                del self._paused_walks[path]
+
+    def _start_walk(self, path: str) -> None:
+        if path not in self._known or path in self._paused_walks:
+            return
+        self._known[path].is_hinted = False
+        walk = self._walk_from(path)
+        if not self._advance(walk):
+            self._paused_walks[path] = walk
+
+    def _go_on_scanning(self) -> None:
+        if not self._scan and self._clock.monotonic() >= self._next_scan:
+            self._scan = self._walk_everything()
+        if self._scan and self._advance(self._scan):
+            self._scan = None
+
+    def _advance(self, walk: _Walk) -> bool:
+        """Go on with a walk for one slice of time, and return whether it has ended."""
+        deadline = self._clock.monotonic() + _SLICE_SECONDS
+        return all(self._clock.monotonic() < deadline for _ in walk)
+
+    def _walk_from(self, start: str) -> _Walk:
+        """Visit a directory, and those below it that are new."""
+        is_still_a_run = False
+        if os.path.isdir(start) and os.path.realpath(start) == start:
+            recovery = self._new_pass()
+            listings = recovery.directories(start, lambda path: path not in self._known)
+            for found, cpu_seconds in _with_cpu_seconds(listings):
+                is_still_a_run = True
+                self._visit(recovery, found, cpu_seconds)
+                yield
+        if not is_still_a_run:
+            self._forget(start)
+
+    def _walk_everything(self) -> _Walk:
+        """The scan: visit every directory, and forget those that have gone."""
+        self._seen_during_scan = set()
+        cost_seconds = 0.0
+        recovery = self._new_pass()
+        for found, cpu_seconds in _with_cpu_seconds(recovery.directories(self.watch.path)):
+            cost_seconds += cpu_seconds
+            # During a pause another walk may have visited it, with a listing that is no older.
+            if found.path not in self._seen_during_scan:
+                self._visit(recovery, found, cpu_seconds)
+            yield
+        for path in self._known.keys() - self._seen_during_scan:
+            self._forget(path)
+        if self._scan_ended is None:
+            self._unstored_of_first_scan = set(self._unstored)
+        self._scan_ended = self._clock.now()
+        now = self._clock.monotonic()
+        self._next_scan = now + max(self._scan_every, cost_seconds / _IDLE_SHARE)
+        self._scan_not_before = now + max(_LEAST_SECONDS_BETWEEN_SCANS, cost_seconds / _BUSY_SHARE)
+
+    def _new_pass(self) -> Pass:
+        return Pass(self._repository, self.watch, self._mode, timer=self._timer)
+
+    def _visit(self, recovery: Pass, found: RunDirectory | Outcome, cpu_seconds: float) -> None:
+        """Deal with a directory, or with its error. Listing it took `cpu_seconds`."""
+        self._seen_during_scan.add(found.path)
+        state = self._known.get(found.path) or self._add(found.path)
+        if isinstance(found, Outcome):
+            state.note_repair([found], self._clock.monotonic())
+            self._end_visit(found.path, [])
+        elif found.fingerprint != state.fingerprint or state.due <= self._clock.monotonic():
+            self._tend_unless_copying(recovery, found, state)
+        pause_seconds = max(_LEAST_PAUSE_SECONDS, cpu_seconds * _LISTINGS_PER_LOOK / _BUSY_SHARE)
+        state.not_before = self._clock.monotonic() + pause_seconds
+
+    def _add(self, path: str) -> DirectoryState:
+        # What a new directory holds may make it part of its parent's run.
+        parent = self._known.get(os.path.dirname(path))
+        if parent and self._scan_ended is not None:
+            parent.is_hinted = True
+        self._known[path] = DirectoryState()
+        return self._known[path]
+
+    def _tend_unless_copying(
+        self, recovery: Pass, directory: RunDirectory, state: DirectoryState
+    ) -> None:
+        folders = {folder.path for folder in directory.view.folders}
+        with self._copies.reserving(folders) as is_free:
+            if not is_free:
+                state.due = self._clock.monotonic() + _RETRY_WHILE_COPYING_SECONDS
+                return
+            for claimed in folders - {directory.path}:
+                self._forget(claimed)
+            self._tend(recovery, directory, state)
+
+    def _tend(self, recovery: Pass, directory: RunDirectory, state: DirectoryState) -> None:
+        """Repair a directory, and leave what it has to store to the copier."""
+        state.fingerprint = directory.fingerprint
+        visit = recovery.repair(directory)
+        state.note_repair(visit.outcomes, self._clock.monotonic())
+        log_work_done(visit.outcomes)
+        if recovery.has_new_artifacts(visit):
+            self._hand_over(recovery, visit, state)
+        else:
+            recovery.report(visit)
+            self._end_visit(directory.path, [])
+
+    def _hand_over(self, recovery: Pass, visit: Visit, state: DirectoryState) -> None:
+        path = visit.directory.path
+        has_repaired = any(outcome.state == "repaired" for outcome in visit.outcomes)
+        if has_repaired or not self._copies.is_idle():
+            # `status` need not wait for the copy. What could not be stored last time still stands.
+            outcomes = [*visit.outcomes, *state.storing.troubles]
+            recovery.report(dataclasses.replace(visit, outcomes=outcomes))
+        self._unstored.add(path)
+        if self._copies.offer(recovery, visit):
+            self._backlog.pop(path, None)
+        else:
+            self._backlog[path] = None
+
+    def _end_visit(self, path: str, outcomes_of_storing: list[Outcome]) -> None:
+        self._known[path].note_storing(path, outcomes_of_storing, self._clock.monotonic())
+        self._store_nothing_more(path)
+
+    def _forget(self, path: str) -> None:
+        if self._known.pop(path, None):
+            self._store_nothing_more(path)
+
+    def _store_nothing_more(self, path: str) -> None:
+        self._copies.withdraw(path)
+        self._backlog.pop(path, None)
+        self._unstored.discard(path)
+        self._unstored_of_first_scan.discard(path)
+
+
+def _with_cpu_seconds(
+    listings: Iterator[RunDirectory | Outcome],
+) -> Iterator[tuple[RunDirectory | Outcome, float]]:
+    """Each listing, with the processor time that it took."""
+    started = time.thread_time()
+    for found in listings:
+        yield found, time.thread_time() - started
         started = time.thread_time()
-        for site in recovery.directories(start, wanted):
-            seen.add(site.path)
-            is_new = site.path not in self._known
-            known = self._known.setdefault(site.path, _Known())
-            listed, known.is_hinted = time.thread_time(), False
-            if isinstance(site, Outcome):
-                self._take_note(site.path, known, [site])
-            elif site.fingerprint != known.fingerprint or (known.due or 9e99) <= time.monotonic():
-                self._tend(recovery, site, known)
-            # What a new directory holds may make it part of its parent's run.
-            if (
-                is_new
-                and site.path != start
-                and (parent := self._known.get(os.path.dirname(site.path)))
-            ):
-                parent.is_hinted |= self.last_scan is not None
-            tending += time.thread_time() - listed
-            cost = (listed - started) * 3  # a look costs a few listings; storing is not counted
-            known.not_before = time.monotonic() + max(_LEAST_PAUSE_SECONDS, cost / _BUSY_SHARE)
-            started = time.thread_time()
-        return tending
-
-    def _tend(self, recovery: Pass, site: RunDirectory, known: _Known) -> None:
-        outcomes = recovery.tend(site)
-        known.fingerprint = site.fingerprint
-        self.stored |= {outcome.ref for outcome in outcomes if outcome.ref}
-        for inner in site.view.folders[1:]:
-            self._known.pop(inner.path, None)
-        self._take_note(site.path, known, outcomes)
-
-    def _take_note(self, path: str, known: _Known, outcomes: list[Outcome]) -> None:
-        """A line for each thing done; a lasting trouble is logged when it starts and ends."""
-        dues = [time.monotonic() + o.look_again_in for o in outcomes if o.look_again_in is not None]
-        known.failures = known.failures + 1 if any(outcome.failed for outcome in outcomes) else 0
-        if known.failures:
-            dues.append(
-                time.monotonic() + min(2 ** min(known.failures, 10), _LONGEST_BACKOFF_SECONDS)
-            )
-        known.due = min(dues, default=None)
-        troubles = {(o.state, o.rule, o.path): o for o in outcomes if o.state == "attention"}
-        for key, outcome in troubles.items():
-            if key not in known.said:
-                log.warning("%s", outcome.for_log())
-        if known.said and not troubles:
-            log.info("%s: no longer needs attention", path)
-        known.said = frozenset(troubles)
-        for outcome in outcomes:
-            if outcome.state in ("repaired", "stored"):
-                log.log(
-                    logging.DEBUG if outcome.rule == "context" else logging.INFO,
-                    "%s",
-                    outcome.for_log(),
-                )
-
-
-def _turn(known: _Known) -> float:
-    return max(known.not_before, 0 if known.is_hinted else known.due or 9e99)

@@ -9,7 +9,7 @@ from runstow.store.repository import Repository
 from runstow.store.system.text import count
 from runstow.store.upkeep import Space, Upkeep
 from runstow.watcher import watches
-from runstow.watcher.agent import reports
+from runstow.watcher.agent.reports import AgentReports
 from runstow.watcher.recovery import liveness, repair_history
 from runstow.watcher.recovery.reports import RunReport, RunReports
 
@@ -50,7 +50,8 @@ def status(repository: Repository) -> Status:
     upkeep = Upkeep(repository.open())
     run_reports = RunReports(repository).of_existing_runs()
     repairs = _standing_repairs(repository, run_reports)
-    agents = [_agent(repository, name, dict(report)) for name, report in reports.each(repository)]
+    agent_reports = AgentReports(repository).items()
+    agents = [_agent(repository, name, dict(report)) for name, report in agent_reports]
     runs = [_run(repository, report, repairs[report["path"]]) for report in run_reports]
     push = _push(repository)
     problems = _problems_of_agents(agents)
@@ -86,7 +87,7 @@ def _standing_repairs(repository: Repository, run_reports: list[RunReport]) -> C
 
 def _agent(repository: Repository, name: str, report: dict[str, Any]) -> dict[str, Any]:
     has_stopped = report.pop("stopped")
-    if not repository.is_locked(f"agent-{name}"):
+    if not AgentReports(repository).is_alive(name):
         report["state"] = "stopped" if has_stopped else "dead"
     elif repository.clock.now() - report["seen"] > _HUNG_AFTER_SECONDS:
         report["state"] = "hung"

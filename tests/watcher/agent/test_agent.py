@@ -1,10 +1,10 @@
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import scenes
 from helpers import (
     RUNSTOW,
     SUPPORT,
+    ShiftedClock,
     age,
     agent,
     background,
@@ -32,15 +33,14 @@ from helpers import (
 )
 from prometheus_client.parser import text_string_to_metric_families
 from scenes import NPZ, WRECKS
+from schedulers import SteppedScheduler
 from watchdog import events as kinds
 
 from runstow.store import InputError
 from runstow.store.core.caches import Cache
-from runstow.store.system import disk, progress
+from runstow.store.system import disk
 from runstow.watcher.agent import config, events
-from runstow.watcher.agent.daemon import Agent
-from runstow.watcher.agent.scheduler import Scheduler
-from runstow.watcher.settings import Config, Mode, Watch
+from runstow.watcher.settings import Watch
 
 
 def _status():
@@ -200,42 +200,18 @@ def test_a_configuration_saved_on_windows_means_the_same():
     assert saved == config.load(str(write("a.toml", text))) and saved.watches[0].stall_after == 120
 
 
-def test_the_watchdog_is_fed_from_within_long_work(run, store, monkeypatch):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-        manager.bind("notify")
-        manager.settimeout(60)
-        monkeypatch.setenv("NOTIFY_SOCKET", os.path.abspath("notify"))
-        monkeypatch.setenv("WATCHDOG_USEC", "1")
-        store.init()
-        working, heard = Agent(lambda: Config([Watch("run", str(run))])), []
-        with (
-            progress.listening(working._beat),
-            progress.listening(lambda size: size > 0 and heard.append(_drain(manager))),
-        ):
-            store.put(write("big", bytes(4 << 20)))
-    assert len(heard) >= 4 and all(b"WATCHDOG=1" in messages for messages in heard)
-
-
-def _drain(manager):
-    manager.setblocking(False)
-    messages = []
-    while True:
-        try:
-            messages.append(manager.recv(999))
-        except BlockingIOError:
-            return messages
+@pytest.fixture
+def clock():
+    return ShiftedClock()
 
 
 @pytest.fixture
-def scheduler(run, store):
+def scheduler(run, store, clock):
     """Its periodic scan is far off, so only an event or a rescan can find a file."""
     watch = Watch("run", str(run), stall_after=9999)
-    scheduler = Scheduler(
-        repository(store).create(), watch, Mode(unattended=True, min_free=0), 9999, lambda: None
-    )
-    scheduler.step()
-    yield scheduler
-    scheduler.stop()
+    with closing(SteppedScheduler(repository(store, clock).create(), watch)) as scheduler:
+        scheduler.step()
+        yield scheduler
 
 
 def _finds(scheduler, store, path):
@@ -315,13 +291,13 @@ def test_a_tree_too_deep_for_watchdog_blinds_nothing_else(scheduler, store, run)
         subprocess.run(["rm", "-rf", run / "deep"], check=True)
 
 
-def test_the_periodic_scan_finds_what_no_event_shows(scheduler, store, run, monkeypatch):
+def test_the_periodic_scan_finds_what_no_event_shows(scheduler, store, run, clock, monkeypatch):
     """As on a network filesystem, where another host's writes are never seen."""
     _deafen(scheduler, monkeypatch)
     write(run / "w.npy", scenes.npy([1]))
-    due = scheduler.step()
+    scheduler.step()
     assert not store.ls()
-    monkeypatch.setattr(time, "monotonic", lambda: due)
+    clock.steady += 9999
     scheduler.step()
     assert store.ls()
 
@@ -366,11 +342,11 @@ def test_tensors_are_synced_as_they_are_renamed_into_place(scheduler, run, monke
     assert synced.wait(30)
 
 
-def test_large_copies_wait_for_a_lull_but_not_for_ever(run, store, monkeypatch):
+def test_large_copies_wait_for_a_lull_but_not_for_ever(run, store, clock):
     def save_and_look(now, name):
         os.utime(write(run / name, scenes.npy(np.full(1_100_000, now))), (now - 1, now - 1))
-        monkeypatch.setattr(time, "time", lambda: now)
-        recover(run, unattended=True)
+        clock.wall = now - time.time()
+        recover(run, clock=clock, unattended=True)
         return len(store.ls())
 
     store.init()
@@ -381,5 +357,5 @@ def test_large_copies_wait_for_a_lull_but_not_for_ever(run, store, monkeypatch):
         3,
         3,
     ]
-    monkeypatch.setattr(time, "time", lambda: start + 606)
-    assert recover(run, unattended=True)[0].ref == "run/603.npy"
+    clock.wall = start + 606 - time.time()
+    assert recover(run, clock=clock, unattended=True)[0].ref == "run/603.npy"

@@ -6,22 +6,34 @@ import signal
 import socket
 import subprocess
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 import scenes
-from helpers import RUNSTOW, background, cli, entries, left, recover, repository, wait_for, write
+from helpers import (
+    RUNSTOW,
+    ShiftedClock,
+    background,
+    cli,
+    entries,
+    left,
+    recover,
+    repository,
+    wait_for,
+    write,
+)
 from scenes import WRECKS
+from schedulers import SteppedScheduler
 
 from runstow.store import ConflictError, Store
 from runstow.store.core import locking
 from runstow.store.tensors.formats import detect
 from runstow.watcher import watches
 from runstow.watcher.agent.job import Job
-from runstow.watcher.agent.scheduler import Scheduler
 from runstow.watcher.layouts.census import CensusLayout
 from runstow.watcher.recovery import margin
-from runstow.watcher.settings import Config, Mode, Watch
+from runstow.watcher.settings import Config, Watch
 
 
 def test_a_sparse_file_sets_no_margin(run, store):
@@ -84,36 +96,34 @@ def test_a_token_dataset_of_another_kind_stops_nothing_beside_it(run, store):
 
 
 @pytest.fixture
-def scheduler(run, store):
+def clock():
+    return ShiftedClock()
+
+
+@pytest.fixture
+def scheduler(run, store, clock):
     watch = Watch("run", str(run), stall_after=9999, abandon_after=9999)
-    mode = Mode(unattended=True, min_free=0)
-    scheduler = Scheduler(repository(store).create(), watch, mode, 9999, lambda: None)
-    scheduler.step()
-    yield scheduler
-    scheduler.stop()
+    with closing(SteppedScheduler(repository(store, clock).create(), watch)) as scheduler:
+        scheduler.step()
+        yield scheduler
 
 
-def _shift(monkeypatch, clock, seconds):
-    real = getattr(time, clock)
-    monkeypatch.setattr(time, clock, lambda: real() + seconds)
-
-
-def test_it_goes_on_when_the_clock_is_set_back(scheduler, run, store, monkeypatch):
-    _shift(monkeypatch, "time", -3600)
+def test_it_goes_on_when_the_clock_is_set_back(scheduler, run, store, clock):
+    clock.wall -= 3600
     write(run / "w.npy", scenes.npy([1]))
     wait_for(lambda: scheduler.step() and entries(store, "run/w.npy"), 20)
 
 
 @pytest.mark.parametrize("seconds", [-86_400, 86_400])
-def test_setting_the_clock_neither_ends_nor_lengthens_a_wait(scheduler, run, monkeypatch, seconds):
+def test_setting_the_clock_neither_ends_nor_lengthens_a_wait(scheduler, run, clock, seconds):
     WRECKS["half_trainer_checkpoint"](run)
     wait_for(lambda: scheduler.step() and "Waiting" in cli("status").out)
-    _shift(monkeypatch, "time", seconds)
+    clock.wall += seconds
     scheduler._known[str(run)].due = 1
-    _shift(monkeypatch, "monotonic", 9000)
+    clock.steady += 9000
     scheduler.step()
     assert (run / "checkpoint-10").exists()
-    _shift(monkeypatch, "monotonic", 1000)
+    clock.steady += 1000
     scheduler.step()
     assert not (run / "checkpoint-10").exists()
 
@@ -121,15 +131,19 @@ def test_setting_the_clock_neither_ends_nor_lengthens_a_wait(scheduler, run, mon
 def test_an_overflow_of_events_is_no_lasting_trouble(scheduler, run):
     watchdog = logging.getLogger("watchdog.observers.inotify")
     watchdog.warning("Inotify queue overflowed; reconciling recursive watches below %r", str(run))
-    assert scheduler._hints.lost and not scheduler.problem
+    assert scheduler._hints.lost
+    scheduler.step()
+    assert not scheduler.problem
     watchdog.warning("Unable to watch %r: %s", f"{run}-other/a", "no space")
+    scheduler.step()
     assert not scheduler.problem
 
 
-def test_a_full_watch_table_is_tried_again(scheduler, run, monkeypatch):
+def test_a_full_watch_table_is_tried_again(scheduler, run, clock):
     logging.getLogger("watchdog").warning("Unable to watch %r: %s", f"{run}/a", "no space")
+    scheduler.step()
     assert "only scanned" in scheduler.problem
-    _shift(monkeypatch, "monotonic", 601)
+    clock.steady += 601
     scheduler.step()
     assert not scheduler.problem
 

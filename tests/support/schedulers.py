@@ -1,0 +1,26 @@
+"""A scheduler for tests that step it by hand."""
+
+from runstow.watcher.agent.copying import CopyQueue
+from runstow.watcher.agent.scheduler import Scheduler
+from runstow.watcher.settings import Mode
+
+
+class SteppedScheduler(Scheduler):
+    """Each step does all that is due, and the copier's part too unless `is_copying` is cleared."""
+
+    def __init__(self, repository, watch):
+        self.copies = CopyQueue(on_ready=lambda: None, on_copied=lambda refs: None)
+        self.is_copying = True
+        mode = Mode(unattended=True, min_free=0)
+        super().__init__(repository, watch, mode, 9999, self.copies, lambda: None)
+
+    def step(self):
+        while True:
+            due = super().step()
+            if self.is_copying and self.copies.has_ready():
+                self.copies.copy_next()
+            elif not self._scan and not self._paused_walks:
+                return due
+
+    def close(self):
+        self.stop()

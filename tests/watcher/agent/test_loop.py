@@ -1,0 +1,172 @@
+"""The watch loop: its workers don't hold each other up, and a hang in any of them shows."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import pytest
+import scenes
+from helpers import (
+    RUNSTOW,
+    agent,
+    background,
+    cli,
+    cli_json,
+    entries,
+    repository,
+    wait_for,
+    write,
+)
+from scenes import WRECKS
+from schedulers import SteppedScheduler
+
+from runstow.watcher.agent import copying
+from runstow.watcher.settings import Watch
+
+_SHORT_WAITS = ("--stall-after", "0.2s", "--abandon-after", "0.4s")
+# An agent in which one method hangs, once there is a file named `hang`.
+_HANGING_AGENT = """
+import os, sys, threading
+from runstow.cli.main import main
+from runstow.watcher.agent.maintenance import Maintenance
+from runstow.watcher.recovery.passes import Pass
+
+class_name, name = sys.argv.pop(1).split(".")
+owner = globals()[class_name]
+method = getattr(owner, name)
+
+def hanging(*arguments, **keywords):
+    if os.path.exists("hang"):
+        open("hung", "w").close()
+        threading.Event().wait()
+    return method(*arguments, **keywords)
+
+setattr(owner, name, hanging)
+main()
+"""
+
+
+@contextmanager
+def _long_copy(store, path):
+    """A running agent's copy of a new file, which shows progress and lasts as long as the block."""
+    data = scenes.npy([len(str(path))])
+    with repository(store).open().lock("agent-entry"):
+        write(path, data)
+        wait_for(lambda: any(blob.read_bytes() == data for blob in store.path.glob("blobs/*/*")))
+        yield
+
+
+@pytest.fixture
+def systemd(monkeypatch):
+    """The socket of a systemd whose watchdog has a period of 0.4 seconds."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind("notify")
+        monkeypatch.setenv("NOTIFY_SOCKET", "notify")
+        monkeypatch.setenv("WATCHDOG_USEC", "400000")
+        yield manager
+
+
+def _hears(systemd, message, seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        systemd.settimeout(max(0.01, deadline - time.monotonic()))
+        try:
+            if systemd.recv(999) == message:
+                return True
+        except TimeoutError:
+            break
+    return False
+
+
+@pytest.mark.parametrize("wreck", ["b", "a/inner"], ids=["beside it", "below it"])
+def test_a_repair_goes_ahead_while_a_copy_elsewhere_is_blocked(run, store, wreck):
+    with agent(run, *_SHORT_WAITS):
+        with _long_copy(store, run / "a/w.npy"):
+            write(run / wreck / "w.npy", scenes.npy([2]))
+            wait_for(lambda: wreck in cli("status").out.partition("RUN")[2])  # it is in the queue
+            WRECKS["half_trainer_checkpoint"](run / wreck)
+            wait_for(lambda: not (run / wreck / "checkpoint-10").exists())
+            assert not entries(store, "run/a/w.npy")
+        wait_for(lambda: entries(store, f"run/{wreck}/checkpoints"))
+        assert entries(store, "run/a/w.npy")
+
+
+def test_a_directory_is_repaired_only_after_its_own_copy(run, store):
+    with agent(run, *_SHORT_WAITS):
+        with _long_copy(store, run / "w.npy"):
+            WRECKS["glued_tail"](run)
+            time.sleep(1.5)
+            assert cli_json("repairs") == []
+        wait_for(lambda: cli_json("repairs"))
+
+
+def test_what_finds_the_queue_full_is_stored_later(run, store, monkeypatch):
+    monkeypatch.setattr(copying, "MAX_WAITING", 2)
+    for number in range(7):
+        write(run / f"{number}/w.npy", scenes.npy([number]))
+    watch = Watch("run", str(run), stall_after=0)
+    with closing(SteppedScheduler(repository(store).create(), watch)) as scheduler:
+        scheduler.is_copying = False
+        scheduler.step()
+        assert scheduler.copies.room() == 0 and scheduler.last_scan is None
+        assert len(cli_json("status")[0]["runs"]) == 6  # all that had to queue
+        scheduler.is_copying = True
+        wait_for(lambda: scheduler.step() and scheduler.last_scan)
+        assert len(store.ls()) == 7
+
+
+def test_the_watchdog_is_fed_from_within_long_work(run, store, systemd):
+    store.init()
+    with background(*RUNSTOW, "agent", run, "--min-free", "0"):
+        assert _hears(systemd, b"READY=1", 60)
+        with _long_copy(store, run / "w.npy"):
+            # These are more messages than the socket can have held back.
+            assert all(_hears(systemd, b"WATCHDOG=1", 30) for _ in range(20))
+
+
+@pytest.mark.parametrize("method", ["Pass.repair", "Pass.store", "Maintenance.step"])
+def test_a_hung_worker_starves_the_watchdog_but_lets_the_agent_stop(run, store, systemd, method):
+    command = [sys.executable, "-c", _HANGING_AGENT, method, "agent", run, "--min-free", "0"]
+    with background(*command) as process:
+        assert _hears(systemd, b"WATCHDOG=1", 60)
+        write("hang", "")
+        write(run / "w.npy", scenes.npy([1]))
+        wait_for(lambda: not _hears(systemd, b"WATCHDOG=1", 2) and os.path.exists("hung"), 30)
+        assert not _hears(systemd, b"WATCHDOG=1", 1)
+        process.terminate()
+        assert _hears(systemd, b"STOPPING=1", 30)
+        assert process.wait(30) == 0
+
+
+def test_sigterm_stops_a_long_copy(run, store):
+    with agent(run) as process, _long_copy(store, run / "w.npy"):
+        process.terminate()
+        assert process.wait(10) == 0
+    assert store.ls() == [] and os.listdir(store.path / "tmp") == []
+    assert "agent  stopped" in cli("status").out
+
+
+def test_sighup_does_not_wait_for_a_long_copy_nor_lose_it(run, store):
+    with agent(run) as process:
+        with _long_copy(store, run / "w.npy"):
+            process.send_signal(signal.SIGHUP)
+            wait_for(lambda: Path("agent.log").read_text().count("watching") == 2)
+        wait_for(lambda: entries(store, "run/w.npy"))
+
+
+def test_beside_a_job_all_helper_threads_have_the_lowest_priority(run, store):
+    command = [*RUNSTOW, "run", run, "--min-free", "0", "--", "cat"]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    write(run / "w.npy", scenes.npy([1]))
+    with background(*command, stdin=subprocess.PIPE, env=environment) as process:
+        wait_for(lambda: entries(store, "run/w.npy"))
+        helpers = set(map(int, os.listdir(f"/proc/{process.pid}/task"))) - {process.pid}
+        assert {os.getpriority(os.PRIO_PROCESS, thread) for thread in helpers} == {19}
+        assert os.getpriority(os.PRIO_PROCESS, process.pid) == os.getpriority(os.PRIO_PROCESS, 0)
+        process.stdin.close()
+        assert process.wait(30) == 0

@@ -1,0 +1,83 @@
+"""What a scheduler remembers of one directory, and the log lines that follow from it.
+
+The log has a line for each thing done. A lasting trouble is logged when it starts and when it ends.
+"""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+from runstow.watcher.recovery.outcomes import Outcome
+
+log = logging.getLogger("runstow")
+
+_LONGEST_BACKOFF_SECONDS = 900
+_MAX_DOUBLINGS = 10
+
+
+def log_work_done(outcomes: list[Outcome]) -> None:
+    for outcome in outcomes:
+        if outcome.state in ("repaired", "stored"):
+            level = logging.DEBUG if outcome.is_context else logging.INFO
+            log.log(level, "%s", outcome.for_log())
+
+
+@dataclass(slots=True)
+class Stage:
+    """How a directory's repairing, or its storing, went the last time."""
+
+    failures: int = 0  # in a row
+    troubles: tuple[Outcome, ...] = ()
+
+
+@dataclass(slots=True)
+class DirectoryState:
+    """One directory under an agent. Times are on the monotonic clock."""
+
+    fingerprint: str = ""
+    due: float = math.inf  # when to look again, even if nothing changes
+    is_hinted: bool = False  # an event says that it may have changed
+    not_before: float = 0  # keeps a busy directory within its share of the CPU
+    needed_attention: bool = False
+    repairing: Stage = field(default_factory=Stage)
+    storing: Stage = field(default_factory=Stage)
+
+    @property
+    def next_listing(self) -> float:
+        if self.is_hinted:
+            return self.not_before
+        return max(self.not_before, self.due)
+
+    def note_repair(self, outcomes: list[Outcome], now: float) -> None:
+        """Begin a visit, with the outcomes of looking and repairing."""
+        self.due = math.inf
+        self._note(self.repairing, outcomes, now)
+
+    def note_storing(self, path: str, outcomes: list[Outcome], now: float) -> None:
+        """End a visit, with the outcomes of storing."""
+        self._note(self.storing, outcomes, now)
+        if self.needed_attention and not (self.repairing.troubles or self.storing.troubles):
+            self.needed_attention = False
+            log.info("%s: no longer needs attention", path)
+
+    def _note(self, stage: Stage, outcomes: list[Outcome], now: float) -> None:
+        for outcome in outcomes:
+            if outcome.look_again_in is not None:
+                self.due = min(self.due, now + outcome.look_again_in)
+        if any(outcome.failed for outcome in outcomes):
+            stage.failures += 1
+            self.due = min(self.due, now + _backoff_seconds(stage.failures))
+        else:
+            stage.failures = 0
+        logged = {(trouble.rule, trouble.path) for trouble in stage.troubles}
+        troubles = {(o.rule, o.path): o for o in outcomes if o.state == "attention"}
+        for key, trouble in troubles.items():
+            if key not in logged:
+                self.needed_attention = True
+                log.warning("%s", trouble.for_log())
+        stage.troubles = tuple(troubles.values())
+
+
+def _backoff_seconds(failures: int) -> int:
+    """Two seconds after the first failure, and twice as long after each further one."""
+    return min(1 << min(failures, _MAX_DOUBLINGS), _LONGEST_BACKOFF_SECONDS)

@@ -1,0 +1,185 @@
+"""The watch loop, which both the agent and `run` use.
+
+The loop only waits and hands out work, so that it can react at once. All that may be slow is done
+by three workers:
+
+    looker   scans, looks and repairs (scheduler.py)
+    copier   copies artifacts into the store (copying.py)
+    upkeep   applies retention, scrubs, packs and writes metrics (maintenance.py)
+
+Upkeep may run in the middle of a copy or a repair. That is as safe as `runstow gc` in another
+process, because the store's locks exclude threads as they do processes. Retention only expires an
+entry once `keep_last` newer ones exist, so half a series loses nothing that the whole would keep.
+"""
+
+import math
+from collections.abc import Callable
+
+from runstow.store.repository import Repository
+from runstow.store.system import progress
+from runstow.watcher.agent.copying import CopyQueue
+from runstow.watcher.agent.maintenance import Maintenance
+from runstow.watcher.agent.scheduler import Scheduler
+from runstow.watcher.agent.selector import Selector
+from runstow.watcher.agent.worker import Worker
+from runstow.watcher.settings import Config, Mode
+
+# Events come in bursts, so a look waits this long for the rest.
+_BURST_SECONDS = 0.05
+# With nothing else due for this long, there is time to scrub and to pack.
+_IDLE_SECONDS = 0.5
+_NEVER = math.inf
+
+
+class WatchLoop:
+    """Keeps the watches of one configuration. Its methods are for the thread that runs it.
+
+    Each "due" is a time on the monotonic clock.
+    """
+
+    def __init__(
+        self, repository: Repository, config: Config, mode: Mode, selector: Selector
+    ) -> None:
+        self._clock = repository.clock
+        self._selector = selector
+        # While a worker is busy, it alone uses its due time.
+        self._look_due = 0.0
+        self._upkeep_due = 0.0
+        self._has_news_for_looker = False
+        self._has_news_for_upkeep = False
+        self._is_finishing = False
+
+        self._maintenance = Maintenance(repository, config)
+        self._copies = CopyQueue(on_ready=selector.wake, on_copied=self._on_copied)
+        self._schedulers = [
+            Scheduler(repository, watch, mode, config.scan_every, self._copies, self._wake_looker)
+            for watch in config.watches
+        ]
+        self._looker = Worker("looker", selector.wake)
+        self._copier = Worker("copier", selector.wake)
+        self._upkeeper = Worker("upkeep", selector.wake)
+        self._workers = (self._looker, self._copier, self._upkeeper)
+
+    def run(self, on_turn: Callable[[], float] = lambda: _NEVER) -> None:
+        """Go on until `finish` has taken effect, or a progress listener of the caller raises.
+
+        `on_turn` is called after each wait. It must be quick, and returns when it is due again.
+        """
+        while True:
+            progress.advance()
+            due = on_turn()
+            for worker in self._workers:
+                worker.raise_if_failed()
+            if not self._is_finishing:
+                due = min(due, self._hand_out_work())
+            elif not any(worker.is_busy for worker in self._workers):
+                return
+            self._wait_until(due)
+
+    def finish(self) -> None:
+        """Have `run` return once no worker is busy.
+
+        A repair is completed first. Copying and upkeep are stopped, because they can take hours,
+        and the next loop takes them up again.
+        """
+        self._is_finishing = True
+        self._copier.stop()
+        self._upkeeper.stop()
+
+    def close(self, wait_seconds: float | None = None) -> None:
+        """Stop all work, and wait for its end: for `wait_seconds` at most, unless that is None."""
+        for worker in self._workers:
+            worker.stop()
+        started = self._clock.monotonic()
+        for worker in self._workers:
+            if wait_seconds is None:
+                worker.join(None)
+            else:
+                worker.join(max(0, started + wait_seconds - self._clock.monotonic()))
+        self._maintenance.stop()
+        for scheduler in self._schedulers:
+            scheduler.stop()
+
+    def confirm_progress(self) -> bool:
+        """Whether each busy worker has made progress since this last returned True."""
+        if any(worker.is_busy and not worker.has_progressed for worker in self._workers):
+            return False
+        for worker in self._workers:
+            worker.has_progressed = False
+        return True
+
+    def watch_names(self) -> list[str]:
+        return [scheduler.watch.name for scheduler in self._schedulers]
+
+    def last_scan(self) -> float | None:
+        """The oldest of the watches' last scans, or None until each has had one."""
+        scans = []
+        for scheduler in self._schedulers:
+            if scheduler.last_scan is None:
+                return None
+            scans.append(scheduler.last_scan)
+        return min(scans, default=None)
+
+    def problems(self) -> list[str]:
+        """What is wrong now, for `status`."""
+        problems = []
+        for scheduler in self._schedulers:
+            if scheduler.problem:
+                problems.append(f"{scheduler.watch.path}: {scheduler.problem}")
+        return problems + self._maintenance.problems()
+
+    def _wait_until(self, due: float) -> None:
+        if due == _NEVER:
+            self._selector.wait(None)
+        else:
+            self._selector.wait(max(0, due - self._clock.monotonic()))
+
+    def _hand_out_work(self) -> float:
+        """Start what is due, and return when more will be. A busy worker wakes the loop itself."""
+        look_due = self._look_if_due()
+        if not self._copier.is_busy and self._copies.has_ready():
+            self._copier.start(self._copies.copy_next)
+        return min(look_due, self._keep_up_if_due())
+
+    def _look_if_due(self) -> float:
+        if self._looker.is_busy:
+            return _NEVER
+        now = self._clock.monotonic()
+        if self._has_news_for_looker:
+            self._has_news_for_looker = False
+            self._look_due = min(self._look_due, now + _BURST_SECONDS)
+        if now < self._look_due:
+            return self._look_due
+        self._looker.start(self._look)
+        return _NEVER
+
+    def _keep_up_if_due(self) -> float:
+        # Its first step covers every ref and writes the metrics, so it follows the first scan.
+        if self._upkeeper.is_busy or self.last_scan() is None:
+            return _NEVER
+        now = self._clock.monotonic()
+        if now < self._upkeep_due and not self._has_news_for_upkeep:
+            return self._upkeep_due
+        self._has_news_for_upkeep = False
+        is_busy = self._looker.is_busy or self._copier.is_busy
+        is_idle = not is_busy and self._look_due > now + _IDLE_SECONDS
+        self._upkeeper.start(lambda: self._keep_up(is_idle=is_idle))
+        return _NEVER
+
+    # The methods below run on other threads.
+
+    def _look(self) -> None:
+        self._look_due = min(scheduler.step() for scheduler in self._schedulers)
+
+    def _keep_up(self, *, is_idle: bool) -> None:
+        self._upkeep_due = self._maintenance.step(is_idle=is_idle)
+
+    def _on_copied(self, moved_refs: set[str]) -> None:
+        if moved_refs:
+            self._maintenance.note_stored(moved_refs)
+            self._has_news_for_upkeep = True
+        self._wake_looker()
+
+    def _wake_looker(self) -> None:
+        self._has_news_for_looker = True
+        self._selector.wake()
