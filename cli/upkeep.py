@@ -1,13 +1,17 @@
-"""init, verify, gc and pack."""
+"""The commands that look after the store itself: init, verify, gc and pack."""
 
 import dataclasses
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
 from runstow.cli import options, output
 from runstow.cli.options import DURATION, command, json_option, ref_argument
 from runstow.store.system.text import count, show_size
+
+if TYPE_CHECKING:
+    from runstow.store.upkeep import Collected, Verified
 
 
 @command("init --store /data/team-store --shared")
@@ -31,34 +35,42 @@ def verify(repair: bool, as_json: bool) -> None:
     with output.progress_bar("verifying"):
         result = options.store().verify(repair=repair)
     if as_json:
-        totals = {"objects": result.objects, "bytes": result.bytes, "leftovers": result.leftovers}
-        output.json_lines(
-            [
-                *map(dataclasses.asdict, result.problems),
-                {"state": "summary", "sound": result.is_sound} | totals,
-            ]
-        )
+        _print_verified_json(result)
     else:
-        for problem in result.problems:
-            what = problem.what if problem.kind in ("log", "head") else problem.what[:12]
-            output.line(f"{problem.state}  {problem.kind} {what}: {problem.why}")
-            for spec in problem.refs:
-                output.line(f"    {spec}")
-        harmless = (
-            f"; {count(result.leftovers, 'harmless leftover')} for gc" if result.leftovers else ""
-        )
-        verdict = "all sound" if result.is_sound else "there is damage"
-        output.line(
-            f"{count(result.objects, 'object')}, {show_size(result.bytes)}: {verdict}{harmless}"
-        )
+        _print_verified(result)
     sys.stdout.flush()
-    if not result.is_sound:
-        output.say(
-            "put the content again to heal it"
-            if repair
-            else "`runstow verify --repair` heals what it can"
-        )
-        sys.exit(output.ATTENTION)
+    if result.is_sound:
+        return
+    if repair:
+        output.say("put the content again to heal it")
+    else:
+        output.say("`runstow verify --repair` heals what it can")
+    sys.exit(output.ATTENTION)
+
+
+def _print_verified_json(result: "Verified") -> None:
+    problems = [dataclasses.asdict(problem) for problem in result.problems]
+    summary = {
+        "state": "summary",
+        "sound": result.is_sound,
+        "objects": result.objects,
+        "bytes": result.bytes,
+        "leftovers": result.leftovers,
+    }
+    output.json_lines([*problems, summary])
+
+
+def _print_verified(result: "Verified") -> None:
+    for problem in result.problems:
+        what = problem.what if problem.kind in ("log", "head") else problem.what[:12]
+        output.line(f"{problem.state}  {problem.kind} {what}: {problem.why}")
+        for spec in problem.refs:
+            output.line(f"    {spec}")
+    verdict = "all sound" if result.is_sound else "there is damage"
+    summary = f"{count(result.objects, 'object')}, {show_size(result.bytes)}: {verdict}"
+    if result.leftovers:
+        summary += f"; {count(result.leftovers, 'harmless leftover')} for gc"
+    output.line(summary)
 
 
 @command("gc", "gc runs/gpt --keep-last 2 --keep-within 14d --dry-run")
@@ -95,15 +107,19 @@ def gc(
     )
     if as_json:
         output.json_lines([dataclasses.asdict(result) | {"dry_run": dry_run}])
-        return
-    expire, free = ("would expire", "free") if dry_run else ("expired", "freed")
-    things = (
-        f"{count(result.objects_removed, 'object')}, {count(result.leftovers_removed, 'leftover')}"
-    )
-    output.line(
-        f"{expire} {count(result.entries_expired, 'entry')} and {free}"
-        f" {show_size(result.bytes_freed)} ({things})"
-    )
+    else:
+        _print_collected(result, dry_run=dry_run)
+
+
+def _print_collected(result: "Collected", *, dry_run: bool) -> None:
+    entries = count(result.entries_expired, "entry")
+    size = show_size(result.bytes_freed)
+    objects = count(result.objects_removed, "object")
+    leftovers = count(result.leftovers_removed, "leftover")
+    if dry_run:
+        output.line(f"would expire {entries} and free {size} ({objects}, {leftovers})")
+    else:
+        output.line(f"expired {entries} and freed {size} ({objects}, {leftovers})")
     if result.bytes_in_grace:
         output.line(f"{show_size(result.bytes_in_grace)} more is in its grace period")
 
@@ -121,6 +137,8 @@ def pack(prefix: str, everything: bool, as_json: bool) -> None:
     elif result.files:
         sizes = f"{show_size(result.bytes_before)} to {show_size(max(0, result.bytes_after))}"
         output.line(f"packed {count(result.files, 'file')} from {sizes}")
+    elif everything:
+        output.line("nothing to pack")
     else:
-        output.line("nothing to pack" + ("" if everything else "; --all takes heads too"))
+        output.line("nothing to pack; --all takes heads too")
     output.finish(result.problems)

@@ -270,7 +270,12 @@ class Store:
         from runstow.store.maintenance import heal, verify
 
         root = opening.open_store(self._root)
-        return heal.repair(root, self._origin()) if repair else verify.verify(root)[0]
+        if repair:
+            from runstow.store.packs.encoding import rebuild_piece
+
+            return heal.repair(root, self._origin(), rebuild_piece)
+        result, _marks = verify.verify(root)
+        return result
 
     def gc(
         self,
@@ -284,18 +289,20 @@ class Store:
         """Expire old entries at or below `prefix`, and free space. Times are seconds."""
         from runstow.store.maintenance import gc, retention
 
-        if min(grace, keep_within or 0) < 0 or (keep_last is not None and keep_last < 1):
-            raise InputError("keep_last must be 1 or more, and no time may be negative")
+        if keep_last is not None and keep_last < 1:
+            raise InputError(f"keep_last must be 1 or more, but it is {keep_last}")
+        if grace < 0 or (keep_within is not None and keep_within < 0):
+            raise InputError("grace and keep_within are times, and may not be negative")
         rule = retention.by_hand(keep_last, keep_within, grace)
-        return gc.collect(
-            opening.open_store(self._root), rule, prefix.removeprefix("ref:"), grace, dry_run
-        )
+        root = opening.open_store(self._root)
+        return gc.collect(root, rule, prefix.removeprefix("ref:"), grace, dry_run=dry_run)
 
     def pack(self, prefix: str = "", *, everything: bool = False) -> "Packed":
         """Shrink stored files. Heads and recently resolved ones stay plain, unless `everything`."""
         from runstow.store.packs.packer import Packer
 
-        return Packer(opening.open_store(self._root), everything).run(prefix)
+        root = opening.open_store(self._root)
+        return Packer(root, everything=everything).run(prefix)
 
     def push(self, url: str | None = None, prefix: str = "") -> "Transferred":
         """Send what the remote lacks of the refs whose names start with `prefix`."""

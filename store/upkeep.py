@@ -10,13 +10,25 @@ from runstow.store.maintenance.retention import Expiry, Gate
 from runstow.store.maintenance.scrub import SHARES as SCRUB_SHARES
 from runstow.store.maintenance.scrub import Damage, Scrubber
 from runstow.store.maintenance.size_limit import Trimmed
+from runstow.store.maintenance.sweep import Collected
 from runstow.store.maintenance.usage import Space
+from runstow.store.maintenance.verify import Verified
 from runstow.store.repository import Repository, root_of
 
 if TYPE_CHECKING:
     from runstow.store.packs.packer import Packed
 
-__all__ = ["SCRUB_SHARES", "Damage", "Expiry", "Gate", "Space", "Trimmed", "Upkeep"]
+__all__ = [
+    "SCRUB_SHARES",
+    "Collected",
+    "Damage",
+    "Expiry",
+    "Gate",
+    "Space",
+    "Trimmed",
+    "Upkeep",
+    "Verified",
+]
 
 
 class Upkeep:

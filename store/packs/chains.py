@@ -10,6 +10,8 @@ from runstow.store.errors import DamageError
 
 
 class Chains:
+    """The base of each piece whose index can be read, or None if it stands alone."""
+
     def __init__(self, root: Root) -> None:
         self._root = root
         self.bases: dict[str, str | None] = {}
@@ -18,7 +20,9 @@ class Chains:
             self.reread(digest)
 
     def reread(self, piece: str) -> None:
-        self._dependents[self.bases.pop(piece, None)].discard(piece)
+        """Forget what was planned for a piece, and take its base from its file."""
+        old_base = self.bases.pop(piece, None)
+        self._dependents[old_base].discard(piece)
         with suppress(OSError, DamageError):
             self.link(piece, pieces.stored_index(self._root, piece).base)
 
@@ -27,15 +31,21 @@ class Chains:
         self._dependents[base].add(piece)
 
     def allows(self, piece: str, base: str) -> bool:
-        below, level = 0, [piece]
-        while (
-            level := [d for p in level for d in self._dependents.get(p, ())]
-        ) and below <= pieces.MAX_BASES:
-            below += 1
-        link: str | None = base
-        for _ in range(pieces.MAX_BASES - below):
-            if link is None or link == piece or link not in self.bases:
+        """Whether `piece` can be a difference from `base`, with no circle or too long a chain."""
+        for _ in range(pieces.MAX_BASES - self._depth_of_dependents(piece)):
+            if base == piece or base not in self.bases:
                 return False
-            if (link := self.bases[link]) is None:
+            next_base = self.bases[base]
+            if next_base is None:
                 return True
+            base = next_base
         return False
+
+    def _depth_of_dependents(self, piece: str) -> int:
+        """The length of the longest chain that leads to `piece`, counted up to the limit."""
+        level = [piece]
+        for depth in range(pieces.MAX_BASES):
+            level = [dependent for base in level for dependent in self._dependents.get(base, ())]
+            if not level:
+                return depth
+        return pieces.MAX_BASES

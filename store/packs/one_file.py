@@ -1,0 +1,141 @@
+"""Packing one file: choose its pieces and their bases, write them, read them back, and commit."""
+
+import functools
+from contextlib import closing
+
+from runstow.store.core import objects
+from runstow.store.core.batch import Batch
+from runstow.store.core.packed import pieces, recipes
+from runstow.store.core.packed.reader import PackedSource
+from runstow.store.core.root import Root
+from runstow.store.packs.chains import Chains
+from runstow.store.packs.cuts import Cut, StoredFile
+from runstow.store.packs.encoding import Base, PiecePlan, WrittenPiece, sample_ratio, write_pieces
+from runstow.store.system import disk
+from runstow.store.system.source import digest_of
+
+_LEAST_PROSPECT_BYTES = 64 << 10
+_PAYS_BELOW = 0.97
+_DIFFERENCE_PAYS_BELOW = 0.99
+_OVERHEAD_PER_PIECE_BYTES = 4096
+
+
+class FilePacker:
+    """Writes the packed form of files. Its caller holds the locks, and removes the plain form."""
+
+    def __init__(self, root: Root, margin_bytes: int) -> None:
+        self._root = root
+        self._margin_bytes = margin_bytes
+
+    @functools.cached_property
+    def _chains(self) -> Chains:
+        return Chains(self._root)
+
+    def pack(self, file: StoredFile, newer: StoredFile | None) -> int | None:
+        """Pack a file, with its tensors as differences from those of `newer` where that pays.
+
+        Returns the bytes by which the store has grown, or None if packing the file doesn't pay.
+        """
+        if _is_opaque(file) and sample_ratio(file.cuts[0], file.source) > _PAYS_BELOW:
+            return None
+        sound = {piece for _, piece in file.cut_pieces if piece in self._chains.bases}
+        plans = self._plan(file, newer)
+        try:
+            return self._write(file, plans, sound)
+        finally:
+            # Not every planned link was made.
+            for plan in plans:
+                self._chains.reread(plan.piece)
+
+    def _plan(self, file: StoredFile, newer: StoredFile | None) -> list[PiecePlan]:
+        """The pieces that are not stored yet, and those that would be smaller as differences."""
+        chains = self._chains
+        bases = _possible_bases(newer) if newer else {}
+        plans: dict[str, PiecePlan] = {}
+        for cut, piece in file.cut_pieces:
+            if piece in plans:
+                continue
+            is_stored = piece in chains.bases and self._root.has("pieces", piece)
+            if is_stored and (file.is_new or chains.bases[piece]):
+                continue
+            base = bases.get((cut.name, cut.width, cut.size))
+            if base and chains.allows(piece, base.piece) and self._is_good_base(base, cut, file):
+                plans[piece] = PiecePlan(piece, cut, base)
+                # The link is noted at once, so that the file's next link sees it.
+                chains.link(piece, base.piece)
+            elif not is_stored:
+                plans[piece] = PiecePlan(piece, cut)
+        return list(plans.values())
+
+    def _is_good_base(self, base: Base, cut: Cut, file: StoredFile) -> bool:
+        # Equal bytes may have been stored first as a tensor of another width.
+        if pieces.stored_index(self._root, base.piece).width != cut.width:
+            return False
+        alone = sample_ratio(cut, file.source)
+        return sample_ratio(cut, file.source, base) < _DIFFERENCE_PAYS_BELOW * alone
+
+    def _require_space(self, size_bytes: int) -> None:
+        disk.require_space(self._root.path, size_bytes, self._margin_bytes)
+
+    def _write(self, file: StoredFile, plans: list[PiecePlan], sound: set[str]) -> int | None:
+        """As `pack`. A piece in `sound` is replaced only by a smaller one."""
+        with Batch(self._root, self._require_space) as batch:
+            staged = []
+            growth_bytes = 0
+            for written in write_pieces(batch, file.source, plans):
+                piece = written.plan.piece
+                old = disk.lstat(self._root.object_path("pieces", piece))
+                if old and piece in sound and written.stored_bytes >= old.st_size:
+                    continue
+                batch.stage("pieces", piece, written.temp)
+                staged.append(written)
+                growth_bytes += written.stored_bytes
+                if old:
+                    growth_bytes -= old.st_size
+            recipe = file.recipe()
+            if file.is_new:
+                data = recipes.encode(recipe)
+                growth_bytes += len(data)
+                if not _pays(file, growth_bytes + _OVERHEAD_PER_PIECE_BYTES * len(staged)):
+                    return None
+                batch.stage_bytes("packs", file.digest, data)
+            if staged or file.is_new:
+                self._read_back(recipe, staged)
+            for piece in _pieces_relied_on(recipe, staged):
+                batch.count_on("pieces", piece)
+            batch.commit()
+        return growth_bytes
+
+    def _read_back(self, recipe: recipes.Recipe, staged: list[WrittenPiece]) -> None:
+        """Check new pieces before the commit, as one may replace the only copy of its bytes."""
+        temps = {written.plan.piece: written.temp for written in staged}
+        with closing(PackedSource(self._root, recipe, temps)) as packed:
+            if digest_of(packed) != recipe.hash:
+                raise objects.damaged(self._root, recipe.hash)
+
+
+def _is_opaque(file: StoredFile) -> bool:
+    """Whether this is a new file with no tensor that gets a piece of its own."""
+    return file.is_new and len(file.cuts) == 1 and file.cuts[0].name is None
+
+
+def _pays(file: StoredFile, packed_bytes: int) -> bool:
+    # Tensors that save nothing alone may yet be shared with, or be the base of, others.
+    has_prospects = not _is_opaque(file) and file.source.size >= _LEAST_PROSPECT_BYTES
+    return has_prospects or packed_bytes <= file.source.size * _PAYS_BELOW
+
+
+def _possible_bases(newer: StoredFile) -> dict[tuple[str | None, int, int], Base]:
+    """A file's tensors, by name, width and size."""
+    return {
+        (cut.name, cut.width, cut.size): Base(piece, cut, newer.source)
+        for cut, piece in newer.cut_pieces
+        if cut.name
+    }
+
+
+def _pieces_relied_on(recipe: recipes.Recipe, staged: list[WrittenPiece]) -> set[str]:
+    """The pieces that the file needs, and that were in the store already."""
+    needed = {segment.piece for segment in recipe.segments}
+    needed |= {written.plan.base.piece for written in staged if written.plan.base}
+    return needed - {written.plan.piece for written in staged}
