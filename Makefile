@@ -17,6 +17,7 @@ lint: .venv/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	.ci/types
+	.ci/layers
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/run.py $(ARGS)
