@@ -43,7 +43,7 @@ def store() -> Store:
     return Store(store_path())
 
 
-def root() -> "Repository":
+def repository() -> "Repository":
     from runstow.store.repository import Repository
 
     return Repository(store_path())

@@ -31,7 +31,7 @@ _retry = click.option("--retry", is_flag=True, help="Make repairs again that wer
 def _watch(folder: str, name: str | None = None, **settings: Any) -> Watch:
     """The watch around `folder`, with those of the settings that were given as flags."""
     given = {key: value for key, value in settings.items() if value is not None}
-    return dataclasses.replace(watches.around(options.root(), folder, name), **given)
+    return dataclasses.replace(watches.around(options.repository(), folder, name), **given)
 
 
 def _print(outcome: Outcome) -> None:
@@ -104,7 +104,7 @@ def recover(
         min_free=min_free,
     )
     watch = _watch(folder, name, **settings)
-    outcomes = Pass(options.root(), watch, mode).run(os.path.realpath(folder))
+    outcomes = Pass(options.repository(), watch, mode).run(os.path.realpath(folder))
     if_none = "nothing to repair"
     if not (dry_run or no_ingest):
         if_none += ", and nothing new to store"
@@ -142,7 +142,9 @@ def finalize(
     mode = Mode(writer_gone=True, retry=retry, ingest=False, workers=workers)
     layout = CensusLayout(merge_now=True, allow_pickle=allow_pickle)
     watch = _watch(folder, keep_dtype=keep_dtype)
-    outcomes = Pass(options.root(), watch, mode, layouts=[layout]).run(os.path.realpath(folder))
+    outcomes = Pass(options.repository(), watch, mode, layouts=[layout]).run(
+        os.path.realpath(folder)
+    )
     _report(outcomes, "finalizing", "no layer is left to finalize", as_json=as_json)
 
 
@@ -153,7 +155,7 @@ def repairs(folder: str, as_json: bool) -> None:
     """List what was repaired and why, newest first."""
     from runstow.watcher.recovery.reports import RunReports
 
-    repository = options.root().open()
+    repository = options.repository().open()
     run_folders = [report["path"] for report in RunReports(repository).of_existing_runs()]
     found = repair_history.within(repository, os.path.realpath(folder), run_folders)
     found = [repair for repair in found if not repair.is_undo]
@@ -181,5 +183,5 @@ def undo(folder: str, repair_id: str | None, as_json: bool) -> None:
     """
     from runstow.watcher.recovery.undo import undo as take_back
 
-    outcomes = take_back(options.root(), folder, repair_id)
+    outcomes = take_back(options.repository(), folder, repair_id)
     _report(outcomes, "undoing", "nothing to undo", as_json=as_json)

@@ -60,9 +60,9 @@ def remote(url: str | None, unset: bool) -> None:
     if url and unset:
         raise click.UsageError("give a URL or --unset, not both")
     if url or unset:
-        pushing.choose(options.root(), url)
+        pushing.choose(options.repository(), url)
         return
-    found = pushing.configured(options.root())
+    found = pushing.configured(options.repository())
     if found:
         pushing.require_no_secret(found)
         output.line(found)

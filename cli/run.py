@@ -65,7 +65,7 @@ def run(
             os.makedirs(folder, exist_ok=True)
         watch = _watch_around(folder, name, keep_last)
         config = Config(min_free=min_free)
-        supervised = Job(options.root(), watch, os.path.realpath(folder), config, _say)
+        supervised = Job(options.repository(), watch, os.path.realpath(folder), config, _say)
         status = supervised.run(list(job), force=force)
     except Exception as error:
         output.say(f"runstow: {describe(error)}")
@@ -79,7 +79,7 @@ def run(
 
 
 def _watch_around(folder: str, name: str | None, keep_last: int | None) -> Watch:
-    watch = watches.around(options.root(), folder, name)
+    watch = watches.around(options.repository(), folder, name)
     if keep_last is None:
         return watch
     return dataclasses.replace(watch, keep_last=keep_last)

@@ -40,7 +40,7 @@ def install(folders: tuple[str, ...], system: bool | None, run_as: str | None, p
     # The unit won't have this shell's environment, so a store that is named here is written down.
     is_named = options.store_path() or os.environ.get("RUNSTOW_STORE")
     is_moved = os.environ.get("XDG_DATA_HOME") and not run_as
-    store = options.root().path if is_named or is_moved else None
+    store = options.repository().path if is_named or is_moved else None
     installed = units.install(list(folders), store, user, prefix.rstrip("/"))
     output.line(f"wrote {installed.unit}")
     output.line(f"wrote {installed.config}")
@@ -56,5 +56,5 @@ service.add_command(install)
 @click.argument("name", metavar="NAME-OR-DIR")
 def unwatch(name: str) -> None:
     """Free a watch's name and directory. Its refs stay."""
-    watch = watches.forget(options.root(), name)
+    watch = watches.forget(options.repository(), name)
     output.say(f"{watch.path} is no longer recorded as {watch.name}")

@@ -29,7 +29,7 @@ def status(everything: bool, metrics: bool, as_json: bool) -> None:
     """Show the agent, each run's state, and what needs attention."""
     from runstow.watcher.agent.status import status as gather
 
-    repository = options.root()
+    repository = options.repository()
     state = gather(repository)
     if metrics:
         from runstow.watcher.agent.metrics import render

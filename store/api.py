@@ -323,7 +323,8 @@ class Store:
         return transfer.pull(self._root, self._url(url), prefix, refs_only=refs_only)
 
     def _url(self, url: str | None) -> str:
-        if found := url or self._remote or setting.configured(self._root):
+        found = url or self._remote or setting.configured(self._root)
+        if found:
             return os.fspath(found)
         raise InputError("no remote: give its URL, or record one with `runstow remote URL`")
 

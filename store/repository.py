@@ -108,12 +108,13 @@ class Content:
         batch.adopt(self._root, path, digest)
 
 
-class Repository(Root):
+class Repository:
     """One store: its refs, content, repair journal, caches, settings and locks."""
 
     def __init__(self, path: str | None = None, clock: Clock = SYSTEM_CLOCK) -> None:
-        super().__init__(path, clock)
-        self._root: Root = self
+        self._root = Root(path, clock)
+        self.path = self._root.path
+        self.clock = clock
         self.content = Content(self._root)
         self.journal = Journal(self._root)
 

@@ -56,7 +56,7 @@ def publish(
 
 
 def publish_built(root: Root, build: Callable[[Batch], Node], entry: NewEntry) -> Published:
-    """Like `publish`, for content that is no file: `build` adds it to a batch."""
+    """Like `publish`, for content that is not a file: `build` adds it to a batch."""
     with Batch(opening.create(root)) as batch:
         node = build(batch)
         with batch.committed():

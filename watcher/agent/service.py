@@ -100,8 +100,10 @@ def _argument(text: str) -> str:
 def _quoted(text: str) -> str:
     escaped = ""
     for byte in os.fsencode(text):
-        is_plain = 32 <= byte < 127 and chr(byte) not in '"\\'
-        escaped += chr(byte) if is_plain else f"\\x{byte:02x}"
+        if 32 <= byte < 127 and chr(byte) not in '"\\':
+            escaped += chr(byte)
+        else:
+            escaped += f"\\x{byte:02x}"
     return '"' + escaped.replace("%", "%%") + '"'
 
 

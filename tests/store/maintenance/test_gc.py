@@ -1,12 +1,12 @@
 import shutil
 import subprocess
-import time
 
 import pytest
 import scenes
 from helpers import (
     DAY,
     RUNSTOW,
+    ShiftedClock,
     background,
     cli,
     cli_json,
@@ -20,7 +20,7 @@ from helpers import (
     write,
 )
 
-from runstow.store import DamageError, ExpiredError, Store
+from runstow.store import DamageError, ExpiredError, Store, api
 from runstow.store.core import batch
 
 
@@ -47,7 +47,7 @@ def test_either_limit_keeps_and_a_head_never_expires(store):
     assert store.gc(keep_within=0).entries_expired == 3 and read(store, "r") == b"r 3"
 
 
-def test_what_was_resolved_or_removed_lasts_the_grace_period(store, monkeypatch):
+def test_what_was_resolved_or_removed_lasts_the_grace_period(store):
     write("d/shard", b"lazy")
     store.put("d", "r")
     view, pinned = store.resolve("r"), put(store, b"pinned")
@@ -56,23 +56,21 @@ def test_what_was_resolved_or_removed_lasts_the_grace_period(store, monkeypatch)
     store.rm("gone")
     store.gc(keep_last=1)
     assert (view / "shard").read_bytes() == b"lazy" and read(store, "gone@{1}") == b"removed"
-    later = time.time() + DAY + 9
-    monkeypatch.setattr(time, "time", lambda: later)
+    clock = api.root_of(store).clock = ShiftedClock(wall=DAY + 9)
     assert (
         store.gc().objects_removed == 3 and not view.exists() and read(store, pinned) == b"pinned"
     )
     store.rm(pinned[:8])
-    later += DAY + 9
+    clock.pass_time(DAY + 9)
     assert store.gc().objects_removed == 1
 
 
-def test_a_repairs_bytes_are_kept_for_30_days(store, run, monkeypatch):
+def test_a_repairs_bytes_are_kept_for_30_days(store, run):
     scenes.WRECKS["temp_files"](run)
     recover(run, writer_gone=True, ingest=False)
-    now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now + 29 * DAY)
+    clock = api.root_of(store).clock = ShiftedClock(wall=29 * DAY)
     assert store.gc().objects_removed == 0
-    monkeypatch.setattr(time, "time", lambda: now + 31 * DAY)
+    clock.pass_time(2 * DAY)
     assert store.gc().objects_removed == 1
     with pytest.raises(ExpiredError):
         undo(run)

@@ -96,11 +96,11 @@ def test_the_configured_remote_is_no_one_off_when_typed(store, hub, monkeypatch,
 
 def test_a_push_by_hand_accepts_no_store_for_background_pushes(store, hub):
     put(store, b"x", "r")
-    transfer.push(repository(store), hub, unattended=True)
+    transfer.push(store._root, hub, unattended=True)
     shutil.rmtree(hub)
     cli("push", hub)
     with pytest.raises(RemoteError, match="has the id"):
-        transfer.push(repository(store), hub, unattended=True)
+        transfer.push(store._root, hub, unattended=True)
 
 
 @pytest.mark.parametrize("is_same_disk", [False, True])

@@ -6,7 +6,6 @@ import threading
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pytest
@@ -37,7 +36,6 @@ from schedulers import SteppedScheduler
 from watchdog import events as kinds
 
 from runstow.store import InputError
-from runstow.store.core.caches import Cache
 from runstow.store.system import disk
 from runstow.watcher.agent import config, events
 from runstow.watcher.settings import Watch
@@ -142,7 +140,7 @@ def test_it_scrubs_packs_and_writes_metrics(run, store):
     rot(object_path(store, put(store, b"rotten 54", "old")))
     packable = put(store, bytes(200_000), "zeros")
     put(store, b"head", "zeros")
-    Cache[Any](repository(store), "scrub").write([int(store.hash("old")[:2], 16), 0])
+    repository(store).cache("scrub").write([int(store.hash("old")[:2], 16), 0])
     settings = 'pack = true\nmetrics_file = "m.prom"\nscan_every = "1s"'
 
     def metrics():

@@ -27,7 +27,6 @@ from scenes import WRECKS
 from schedulers import SteppedScheduler
 
 from runstow.store import ConflictError, Store
-from runstow.store.core import locking
 from runstow.store.tensors.formats import detect
 from runstow.watcher import watches
 from runstow.watcher.agent.job import Job
@@ -171,7 +170,7 @@ def test_what_a_job_saves_on_sigterm_is_stored_and_pushed_however_long_it_takes(
 
 def test_a_second_signal_stops_it_and_it_says_what_it_left(run, store):
     store.init()
-    with _saving_on_sigterm(run) as process, locking.lock(repository(store), "agent-entry"):
+    with _saving_on_sigterm(run) as process, repository(store).lock("agent-entry"):
         process.stdout.readline()
         process.terminate()
         process.stderr.readline()

@@ -7,7 +7,6 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any
 
 import pytest
 import scenes
@@ -27,7 +26,6 @@ from helpers import (
 from mount_points import make_hub, mount, unmount
 
 from runstow.store import Store, pushing
-from runstow.store.core.caches import Cache
 from runstow.store.history import refs
 from runstow.store.remotes import choosing, transfer
 from runstow.store.system import progress
@@ -53,7 +51,7 @@ def save(store, count=1, clock=SYSTEM_CLOCK):
 
 
 def unexpired(store):
-    return sum(not entry.expired for entry in refs.Ref(repository(store), "run/w").moves())
+    return sum(not entry.expired for entry in repository(store).open().ref("run/w").moves())
 
 
 @pytest.fixture
@@ -140,7 +138,7 @@ def test_a_remote_of_the_first_version_is_not_made_anew(store, hub, new_maintena
     os.unlink(store.path / "remotes.json")
     write(store.path / "remote.json", json.dumps({"url": hub}))
     if was_pushed:
-        Cache[Any](repository(store), "push").write(
+        repository(store).cache("push").write(
             {"url": hub, "pushed": time.time(), "behind_since": None}
         )
     unmount()
@@ -276,7 +274,7 @@ def test_the_scrub_keeps_its_pace_when_the_clock_is_set(store, new_maintenance, 
     def next_folder_after(elapsed):
         clock.steady = elapsed
         maintenance.step(is_idle=True)
-        return Cache[Any](repository(store), "scrub").read()[0]
+        return repository(store).cache("scrub").read()[0]
 
     assert next_folder_after(0) == 1
     clock.wall = seconds

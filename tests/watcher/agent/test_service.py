@@ -2,13 +2,11 @@ import re
 import shlex
 import shutil
 import subprocess
-from typing import Any
 
 import pytest
 import yaml
 from helpers import TESTS, cli, put, repository
 
-from runstow.store.core.caches import Cache
 from runstow.watcher.agent import config, metrics, status
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
@@ -50,7 +48,7 @@ def test_the_example_configuration_is_valid(tmp_path):
 
 def test_the_alert_rules_name_real_metrics(store):
     put(store, b"x")
-    Cache[Any](repository(store), "push").write({"url": "s3://b"})
+    repository(store).cache("push").write({"url": "s3://b"})
     text = metrics.render(status.status(repository(store))).decode()
     for rule in yaml.safe_load((SHIPPED / "alerts.yml").read_text())["groups"][0]["rules"]:
         assert "\n" + re.search(r"runstow_\w+", rule["expr"])[0] + "{" in text
