@@ -40,6 +40,29 @@ class Found(NamedTuple):
     unit: Unit
 
 
+class _History:
+    """A directory's repairs, which are read when they are first asked for.
+
+    The view asks this and not the directory. A cycle of references would keep each listing in
+    memory until the next full garbage collection.
+    """
+
+    def __init__(self, journals: repair_history.Index, path: str) -> None:
+        self._journals = journals
+        self._path = path
+
+    @functools.cached_property
+    def repairs(self) -> list[Repair]:
+        return self._journals.of_directory(self._path)
+
+    def repair_of(self, path: str, status: os.stat_result) -> EarlierRepair | None:
+        repair = repair_history.repair_that_wrote(self.repairs, path, status)
+        if repair is None:
+            return None
+        record = repair.record
+        return EarlierRepair(repair.id, record["rule"], record["path"], record["details"])
+
+
 class RunDirectory:
     """One directory with the folders that its layouts claim. Any other folder is one of its own."""
 
@@ -47,8 +70,10 @@ class RunDirectory:
         self.context = context
         self.path = folder.path
         self.memo = memo or Memo(context.repository, folder.path)
+        self._history = _History(context.journals, folder.path)
+        repair_of = self._history.repair_of
         self.view = View(
-            folder, context.watch, context.mode, self.memo, context.repository, self._repair_of
+            folder, context.watch, context.mode, self.memo, context.repository, repair_of
         )
         self.claimed: set[str] = set()
         self._claims: list[tuple[Layout, set[str]]] = []
@@ -114,14 +139,7 @@ class RunDirectory:
     def _folders_by_path(self) -> dict[str, Folder]:
         return {folder.path: folder for folder in self.view.folders}
 
-    @functools.cached_property
+    @property
     def history(self) -> list[Repair]:
         """Its repairs, newest first, as they were when first asked for."""
-        return self.context.journals.of_directory(self.path)
-
-    def _repair_of(self, path: str, status: os.stat_result) -> EarlierRepair | None:
-        repair = repair_history.repair_that_wrote(self.history, path, status)
-        if repair is None:
-            return None
-        record = repair.record
-        return EarlierRepair(repair.id, record["rule"], record["path"], record["details"])
+        return self._history.repairs
