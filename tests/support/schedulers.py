@@ -9,7 +9,9 @@ class SteppedScheduler(Scheduler):
     """Each step does all that is due, and the copier's part too unless `is_copying` is cleared."""
 
     def __init__(self, repository, watch):
-        self.copies = CopyQueue(on_ready=lambda: None, on_copied=lambda refs: None)
+        self.copies = CopyQueue(
+            repository.clock, on_ready=lambda: None, on_copied=lambda refs: None
+        )
         self.is_copying = True
         mode = Mode(unattended=True, min_free=0)
         super().__init__(repository, watch, mode, 9999, self.copies, lambda: None)

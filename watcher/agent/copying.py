@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from runstow.store.system.clock import Clock
 from runstow.store.system.paths import is_within
 from runstow.watcher.agent.directory_state import log_work_done
 from runstow.watcher.recovery.outcomes import Outcome
@@ -12,6 +13,8 @@ from runstow.watcher.recovery.passes import Pass, Visit
 
 # Each waiting visit holds its directory's listing in memory.
 MAX_WAITING = 32
+# A copy that takes longer is a slow one, which nothing waits for.
+_QUICK_COPY_SECONDS = 1
 
 
 class _Copy(NamedTuple):
@@ -29,8 +32,11 @@ class CopyQueue:
     """
 
     def __init__(
-        self, *, on_ready: Callable[[], None], on_copied: Callable[[set[str]], None]
+        self, clock: Clock, *, on_ready: Callable[[], None], on_copied: Callable[[set[str]], None]
     ) -> None:
+        # The monotonic time until which the latest copy counts as a quick one.
+        self.quick_until = 0.0
+        self._clock = clock
         self._on_ready = on_ready
         self._on_copied = on_copied
         self._lock = threading.Lock()
@@ -43,6 +49,10 @@ class CopyQueue:
     def room(self) -> int:
         """How many more visits may wait."""
         return MAX_WAITING - len(self._waiting)
+
+    def is_moving(self) -> bool:
+        """Whether the copier has taken a visit just now."""
+        return self._clock.monotonic() < self.quick_until
 
     def is_idle(self) -> bool:
         """Whether a visit would be copied at once."""
@@ -102,6 +112,7 @@ class CopyQueue:
                 return
             recovery, visit = self._waiting.pop(path)
             self._copiers_folders[path] = _folders_of(visit)
+            self.quick_until = self._clock.monotonic() + _QUICK_COPY_SECONDS
         number_from_repair = len(visit.outcomes)
         try:
             recovery.store(visit)

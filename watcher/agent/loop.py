@@ -50,7 +50,7 @@ class WatchLoop:
         self._is_finishing = False
 
         self._maintenance = Maintenance(repository, config)
-        self._copies = CopyQueue(on_ready=selector.wake, on_copied=self._on_copied)
+        self._copies = CopyQueue(self._clock, on_ready=selector.wake, on_copied=self._on_copied)
         self._schedulers = [
             Scheduler(repository, watch, mode, config.scan_every, self._copies, self._wake_looker)
             for watch in config.watches

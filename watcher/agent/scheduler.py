@@ -93,10 +93,13 @@ class Scheduler:
         if not self._unstored_of_first_scan:
             self.last_scan = self._scan_ended
         now = self._clock.monotonic()
-        if self._scan or self._paused_walks or (self._backlog and self._copies.room()):
+        if self._paused_walks or (self._backlog and self._copies.room()):
             return now
+        if self._scan and not self._scan_waits_for_copier():
+            return now
+        scan_due = self._copies.quick_until if self._scan else self._next_scan
         listings = [state.next_listing for state in self._known.values()]
-        return min(now + _CHECK_EVENTS_SECONDS, self._next_scan, *listings)
+        return min(now + _CHECK_EVENTS_SECONDS, scan_due, *listings)
 
     def _new_hints(self) -> Hints:
         return Hints(self.watch.path, self._repository.path, self._clock, self._wake)
@@ -163,13 +166,28 @@ class Scheduler:
     def _go_on_scanning(self) -> None:
         if not self._scan and self._clock.monotonic() >= self._next_scan:
             self._scan = self._walk_everything()
-        if self._scan and self._advance(self._scan):
+        if not self._scan or self._scan_waits_for_copier():
+            return
+        if self._advance(self._scan):
             self._scan = None
+
+    def _scan_waits_for_copier(self) -> bool:
+        """Whether the queue is full but will soon have room.
+
+        A scan that ran ahead would have to look at each directory twice. It does behind a slow
+        copy, because repairs must not wait for that.
+        """
+        return not self._copies.room() and self._copies.is_moving()
 
     def _advance(self, walk: _Walk) -> bool:
         """Go on with a walk for one slice of time, and return whether it has ended."""
         deadline = self._clock.monotonic() + _SLICE_SECONDS
-        return all(self._clock.monotonic() < deadline for _ in walk)
+        for _ in walk:
+            if self._clock.monotonic() >= deadline:
+                return False
+            if walk is self._scan and self._scan_waits_for_copier():
+                return False
+        return True
 
     def _walk_from(self, start: str) -> _Walk:
         """Visit a directory, and those below it that are new."""
@@ -254,7 +272,9 @@ class Scheduler:
     def _hand_over(self, recovery: Pass, visit: Visit, state: DirectoryState) -> None:
         path = visit.directory.path
         has_repaired = any(outcome.state == "repaired" for outcome in visit.outcomes)
-        if has_repaired or not self._copies.is_idle():
+        # Until the first scan ends, `status` is incomplete anyway, and one report each is enough.
+        can_wait = self._scan_ended is None and self._copies.is_moving() and not visit.outcomes
+        if has_repaired or not (can_wait or self._copies.is_idle()):
             # `status` need not wait for the copy. What could not be stored last time still stands.
             outcomes = [*visit.outcomes, *state.storing.troubles]
             recovery.report(dataclasses.replace(visit, outcomes=outcomes))

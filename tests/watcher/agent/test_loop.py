@@ -26,6 +26,7 @@ from scenes import WRECKS
 from schedulers import SteppedScheduler
 
 from runstow.watcher.agent import copying
+from runstow.watcher.agent.scheduler import Scheduler
 from runstow.watcher.settings import Watch
 
 _SHORT_WAITS = ("--stall-after", "0.2s", "--abandon-after", "0.4s")
@@ -116,6 +117,24 @@ def test_what_finds_the_queue_full_is_stored_later(run, store, monkeypatch):
         assert scheduler.copies.room() == 0 and scheduler.last_scan is None
         assert len(cli_json("status")[0]["runs"]) == 6  # all that had to queue
         scheduler.is_copying = True
+        wait_for(lambda: scheduler.step() and scheduler.last_scan)
+        assert len(store.ls()) == 7
+
+
+@pytest.mark.parametrize(("quick_seconds", "looks"), [(999, 2), (0, 7)], ids=["quick", "slow"])
+def test_a_scan_waits_for_room_only_behind_a_quick_copy(
+    run, store, monkeypatch, quick_seconds, looks
+):
+    monkeypatch.setattr(copying, "MAX_WAITING", 2)
+    for number in range(7):
+        write(run / f"{number}/w.npy", scenes.npy([number]))
+    opened = repository(store).create()
+    watch = Watch("run", str(run), stall_after=0)
+    with closing(SteppedScheduler(opened, watch)) as scheduler:
+        scheduler.copies.quick_until = opened.clock.monotonic() + quick_seconds
+        for _ in range(20):
+            Scheduler.step(scheduler)
+        assert len(scheduler._known.keys() - {str(run)}) == looks
         wait_for(lambda: scheduler.step() and scheduler.last_scan)
         assert len(store.ls()) == 7
 
