@@ -99,14 +99,21 @@ class RunDirectory:
     def _failure(self, layout: Layout, error: Exception) -> Found:
         return Found(protocol.name_of(layout), Unit([], [unchecked(self.path, error)]))
 
-    def look(self) -> list[Found]:
-        """The units of each layout. One that fails is reported, and stops no other."""
+    def look(self, *, is_last_try: bool = False) -> list[Found]:
+        """The units of each layout. One that fails is reported, and stops no other.
+
+        A missing file raises FileNotFoundError, so that the caller can list the directory again.
+        At the last try it does so only if the listing is out of date.
+        """
         found = list(self._failures)
         for layout, names in self._claims:
             try:
                 units = layout.look(self.view, names)
-            except FileNotFoundError:
-                raise
+            except FileNotFoundError as error:
+                if not is_last_try or any(folder.has_changed() for folder in self.view.folders):
+                    raise
+                found.append(self._failure(layout, error))
+                continue
             except Exception as error:
                 found.append(self._failure(layout, error))
                 continue

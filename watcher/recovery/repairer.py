@@ -260,7 +260,7 @@ def _look(directory: RunDirectory) -> tuple[RunDirectory, list[Found]]:
             return directory, directory.look()
         except FileNotFoundError:
             directory = directory.again()
-    return directory, directory.look()
+    return directory, directory.look(is_last_try=True)
 
 
 def _bytes_to_write(unit: Unit) -> int:

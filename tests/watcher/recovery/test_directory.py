@@ -4,9 +4,11 @@ import gc
 import weakref
 
 import pytest
-from helpers import repository
+import scenes
+from helpers import entries, recover, repository, write
 from scenes import WRECKS
 
+from runstow.watcher.layouts import logs
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.settings import Mode, Watch
 
@@ -25,3 +27,26 @@ def test_a_listing_is_freed_without_the_garbage_collector(run, store, wreck):
         assert [listing() for listing in listings] == [None] * len(listings)
     finally:
         gc.enable()
+
+
+def test_a_layout_that_reads_a_file_that_was_never_there_is_reported(run, store, monkeypatch):
+    write(run / "metrics.jsonl", "{}\n")
+    write(run / "w.npy", scenes.npy([1]))
+    monkeypatch.setattr(logs, "look", lambda view, names: view.damage(f"{run}/absent.npy"))
+    outcomes = recover(run, writer_gone=True)
+    [report] = [outcome for outcome in outcomes if outcome.state == "attention"]
+    assert "absent.npy" in report.text
+    assert entries(store, "run/w.npy")
+
+
+def test_a_layout_whose_files_keep_vanishing_is_not_reported(run, store, monkeypatch):
+    def look_at_a_rotating_log(view, names):
+        [name] = names
+        (run / name).rename(run / f"x{name}")
+        raise FileNotFoundError(name)
+
+    write(run / "metrics.jsonl", "{}\n")
+    monkeypatch.setattr(logs, "claim", lambda view, free: free)
+    monkeypatch.setattr(logs, "look", look_at_a_rotating_log)
+    assert recover(run, writer_gone=True) == []
+    assert (run / "xxxxmetrics.jsonl").exists()
