@@ -80,6 +80,7 @@ class RunDirectory:
         self._failures: list[Found] = []
         for layout in context.layouts:
             self._let_claim(layout)
+        self.listed_at = context.repository.clock.now()
 
     def _let_claim(self, layout: Layout) -> None:
         folder = self.view.folder

@@ -13,6 +13,7 @@ _LULL_SECONDS = 3
 # A file whose ctime is this far past its mtime was copied here, with its old time.
 _COPIED_NS = 2 * 10**9
 _COPY_SETTLE_SECONDS = 10
+_RELIST_SECONDS = 0.1
 _BUSY_SINCE = "busy since"
 
 
@@ -21,6 +22,7 @@ class Pacing:
 
     def __init__(self, directory: RunDirectory) -> None:
         self._files = directory.view.files
+        self._listed_at = directory.listed_at
         self._memo = directory.memo
         self._watch = directory.context.watch
         self._clock = directory.context.repository.clock
@@ -80,7 +82,7 @@ class Pacing:
             last_stored = next((moment for moment in times if moment <= now), 0)
             next_snapshot = last_stored + self._watch.snapshot_every
             due = max(due, min(next_snapshot, written + self._watch.stall_after))
-        return due - now
+        return self._until(due)
 
     def _for_copy(self, candidate: Candidate) -> float:
         """A copy comes in any order, so a folder or a series may look whole before it is."""
@@ -90,7 +92,17 @@ class Pacing:
         now = self._clock.now()
         arrivals = (status.st_ctime for status in self._files.values() if _is_copied(status))
         last_arrival = max((moment for moment in arrivals if moment <= now), default=0)
-        return last_arrival + min(_COPY_SETTLE_SECONDS, self._watch.stall_after) - now
+        return self._until(last_arrival + min(_COPY_SETTLE_SECONDS, self._watch.stall_after))
+
+    def _until(self, due: float) -> float:
+        """The wait for a listing that shows that nothing has changed up to `due`.
+
+        An earlier listing can't show that, however long it has waited behind other copies.
+        """
+        now = self._clock.now()
+        if due <= min(now, self._listed_at):
+            return 0
+        return max(due - now, _RELIST_SECONDS)
 
 
 def _is_copied(status: os.stat_result) -> bool:

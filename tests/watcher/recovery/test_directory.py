@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import scenes
-from helpers import entries, recover, repository, write
+from helpers import ShiftedClock, age, entries, recover, repository, write
 from scenes import WRECKS
 
 from runstow.watcher.layouts import logs
@@ -50,3 +50,17 @@ def test_a_layout_whose_files_keep_vanishing_is_not_reported(run, store, monkeyp
     monkeypatch.setattr(logs, "look", look_at_a_rotating_log)
     assert recover(run, writer_gone=True) == []
     assert (run / "xxxxmetrics.jsonl").exists()
+
+
+def test_time_spent_in_the_queue_does_not_count_as_quiet(run, store):
+    clock = ShiftedClock()
+    mode = Mode(unattended=True, min_free=0)
+    recovery = Pass(repository(store, clock).create(), Watch("run", str(run)), mode)
+    age(scenes.trainer_checkpoint(run, 200), 1000)
+    visit = recovery.repair(next(recovery.directories(str(run))))
+    age(scenes.trainer_checkpoint(run, 100), 2000)
+    clock.pass_time(60)
+    recovery.store(visit)
+    assert [outcome.state for outcome in visit.outcomes] == ["deferred"]
+    recover(run, clock=clock, unattended=True)
+    assert [entry.meta["step"] for entry in store.log("run/checkpoints")] == [200, 100]
