@@ -115,6 +115,8 @@ class Artifact:
     settle_seconds: float = 0
     # Its meta is news, even if the ref has these bytes already.
     meta_is_news: bool = False
+    # If a repair wrote this very file, its `details` join the meta. That reads the journals.
+    takes_repair_details: bool = False
 
 
 @dataclass

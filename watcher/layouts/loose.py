@@ -79,7 +79,10 @@ def tensor_file(view: View, path: str) -> Unit:
         return Unit([path], findings=[finding])
     if problem:
         return Unit([path], findings=[damaged(view, path, problem)])
-    return Unit([path], artifacts=[Artifact(view.watch.ref(path), path, view.member(path))])
+    artifact = Artifact(view.watch.ref(path), path, view.member(path))
+    # It may be a census layer that was merged from what a dead job left, and is partial.
+    artifact.takes_repair_details = path.endswith(".npz")
+    return Unit([path], artifacts=[artifact])
 
 
 def damaged(view: View, path: str, problem: str, ref: str | None = None) -> Finding:

@@ -108,8 +108,7 @@ class Storer:
     def _meta_of(self, artifact: Artifact) -> dict[str, Any]:
         meta = dict(artifact.meta)
         view = self._directory.view
-        # The repair that wrote this very file may have said that it is partial, for example.
-        repair = view.repair_that_wrote(artifact.path) if artifact.path in view.files else None
+        repair = view.repair_that_wrote(artifact.path) if artifact.takes_repair_details else None
         if repair and repair.details:
             meta.update(repair.details, repair=repair.id)
         if artifact.step is not None:

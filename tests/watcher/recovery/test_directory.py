@@ -64,3 +64,13 @@ def test_time_spent_in_the_queue_does_not_count_as_quiet(run, store):
     assert [outcome.state for outcome in visit.outcomes] == ["deferred"]
     recover(run, clock=clock, unattended=True)
     assert [entry.meta["step"] for entry in store.log("run/checkpoints")] == [200, 100]
+
+
+def test_another_directorys_unreadable_journal_does_not_stop_storing(run, store):
+    WRECKS["glued_tail"](run / "a")
+    recover(run / "a", writer_gone=True)
+    [journal] = (store.path / "repairs").iterdir()
+    journal.unlink()
+    journal.mkdir()
+    write(run / "b/w.npy", scenes.npy([1]))
+    assert [outcome.state for outcome in recover(run / "b")] == ["stored"]
