@@ -131,7 +131,7 @@ class Pass:
         """Leave what was learnt for the next look, and what was seen for `status`."""
         if self._mode.dry_run:
             return
-        if self._context.layouts is registry.LAYOUTS:
+        if all(layout in self._context.layouts for layout in registry.LAYOUTS):
             visit.directory.memo.save()
             self._reports.write(visit.directory, visit.artifacts, visit.outcomes)
         else:  # what the other layouts have found stands
