@@ -90,8 +90,6 @@ class Maintenance:
         self._config = config
         self._clock = repository.clock
         self._upkeep = Upkeep(repository)
-        # This says whether the last step has changed `problems`.
-        self.has_news = False
 
         self._inbox: set[str] = set()
         self._inbox_lock = threading.Lock()
@@ -131,7 +129,6 @@ class Maintenance:
 
         Scrubbing and packing wait for a step with `is_idle`.
         """
-        problems_before = self.problems()
         self._follow_remote()
         self._tend_pusher()
         self._take_stored()
@@ -139,7 +136,6 @@ class Maintenance:
         for task in tasks:
             if self._clock.monotonic() >= task.due:
                 task.run()
-        self.has_news = self.problems() != problems_before
         next_poll = self._clock.monotonic() + _POLL_SECONDS
         return min(next_poll, *(task.due for task in tasks))
 
