@@ -13,6 +13,7 @@ entry once `keep_last` newer ones exist, so half a series loses nothing that the
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 
 from runstow.store.repository import Repository
@@ -55,6 +56,7 @@ class WatchLoop:
             Scheduler(repository, watch, mode, config.scan_every, self._copies, self._wake_looker)
             for watch in config.watches
         ]
+        self._turns = deque(self._schedulers)
         self._looker = Worker("looker", selector.wake)
         self._copier = Worker("copier", selector.wake)
         self._upkeeper = Worker("upkeep", selector.wake)
@@ -169,7 +171,9 @@ class WatchLoop:
     # The methods below run on other threads.
 
     def _look(self) -> None:
-        self._look_due = min(scheduler.step() for scheduler in self._schedulers)
+        self._look_due = min(scheduler.step() for scheduler in self._turns)
+        # The first gets the free places in the queue, so each watch is first in turn.
+        self._turns.rotate()
 
     def _keep_up(self, *, is_idle: bool) -> None:
         self._upkeep_due = self._maintenance.step(is_idle=is_idle)
