@@ -1,15 +1,17 @@
 """The watch loop, which both the agent and `run` use.
 
 The loop only waits and hands out work, so that it can react at once. All that may be slow is done
-by three workers:
+by four workers:
 
     looker   scans, looks and repairs (scheduler.py)
     copier   copies artifacts into the store (copying.py)
-    upkeep   applies retention, scrubs, packs and writes metrics (maintenance.py)
+    upkeep   applies retention and writes metrics (maintenance.py)
+    idler    scrubs and packs, starting only when the looker and the copier are idle
 
-Upkeep may run in the middle of a copy or a repair. That is as safe as `runstow gc` in another
-process, because the store's locks exclude threads as they do processes. Retention only expires an
-entry once `keep_last` newer ones exist, so half a series loses nothing that the whole would keep.
+Upkeep may run in the middle of a copy, a repair or a pack. That is as safe as `runstow gc` in
+another process, because the store's locks exclude threads as they do processes. Retention only
+expires an entry once `keep_last` newer ones exist, so half a series loses nothing that the whole
+would keep.
 """
 
 import math
@@ -60,7 +62,8 @@ class WatchLoop:
         self._looker = Worker("looker", selector.wake)
         self._copier = Worker("copier", selector.wake)
         self._upkeeper = Worker("upkeep", selector.wake)
-        self._workers = (self._looker, self._copier, self._upkeeper)
+        self._idler = Worker("idler", selector.wake)
+        self._workers = (self._looker, self._copier, self._upkeeper, self._idler)
 
     def run(self, on_turn: Callable[[], float] = lambda: _NEVER) -> None:
         """Go on until `finish` has taken effect, or a progress listener of the caller raises.
@@ -87,6 +90,7 @@ class WatchLoop:
         self._is_finishing = True
         self._copier.stop()
         self._upkeeper.stop()
+        self._idler.stop()
 
     def close(self, wait_seconds: float | None = None) -> None:
         """Stop all work, and wait for its end: for `wait_seconds` at most, unless that is None."""
@@ -141,6 +145,7 @@ class WatchLoop:
         look_due = self._look_if_due()
         if not self._copier.is_busy and self._copies.has_ready():
             self._copier.start(self._copies.copy_next)
+        self._use_idle_time()
         return min(look_due, self._keep_up_if_due())
 
     def _look_if_due(self) -> float:
@@ -163,10 +168,17 @@ class WatchLoop:
         if now < self._upkeep_due and not self._has_news_for_upkeep:
             return self._upkeep_due
         self._has_news_for_upkeep = False
-        is_busy = self._looker.is_busy or self._copier.is_busy
-        is_idle = not is_busy and self._look_due > now + _IDLE_SECONDS
-        self._upkeeper.start(lambda: self._keep_up(is_idle=is_idle))
+        self._upkeeper.start(self._keep_up)
         return _NEVER
+
+    def _use_idle_time(self) -> None:
+        """It needs no due time of its own, because upkeep wakes the loop often enough."""
+        has_kept_up = self._upkeep_due > 0
+        if not has_kept_up or any(worker.is_busy for worker in self._workers):
+            return
+        is_idle = self._look_due > self._clock.monotonic() + _IDLE_SECONDS
+        if is_idle and self._maintenance.has_idle_work():
+            self._idler.start(self._maintenance.do_idle_work)
 
     # The methods below run on other threads.
 
@@ -175,8 +187,8 @@ class WatchLoop:
         # The first gets the free places in the queue, so each watch is first in turn.
         self._turns.rotate()
 
-    def _keep_up(self, *, is_idle: bool) -> None:
-        self._upkeep_due = self._maintenance.step(is_idle=is_idle)
+    def _keep_up(self) -> None:
+        self._upkeep_due = self._maintenance.step()
 
     def _on_copied(self, moved_refs: set[str]) -> None:
         if moved_refs:

@@ -44,18 +44,26 @@ class _Task:
         self._clock = clock
         self._scheduled = 0.0
         self._resting_until = 0.0
+        self._is_requested = False
         self.problem = ""
 
     @property
     def due(self) -> float:
         """When it is to run next, on the monotonic clock."""
+        if self._is_requested:
+            return self._resting_until
         return max(self._scheduled, self._resting_until)
 
     def request(self) -> None:
-        """Make it due as soon as it has rested from its last run."""
-        self._scheduled = 0.0
+        """Make it due as soon as it has rested from its last run, even one under way."""
+        self._is_requested = True
+
+    def run_if_due(self) -> None:
+        if self._clock.monotonic() >= self.due:
+            self.run()
 
     def run(self) -> None:
+        self._is_requested = False
         cpu_at_start = time.thread_time()
         has_succeeded = self._attempt()
         cpu_seconds = time.thread_time() - cpu_at_start
@@ -82,7 +90,8 @@ class _Task:
 class Maintenance:
     """The maintenance of one agent or `run`.
 
-    One thread calls `step`. Any thread may call `note_stored` and `problems`.
+    One thread calls `step`, and another `do_idle_work`, so that retention goes on during a long
+    pack. Any thread may call `note_stored`, `has_idle_work` and `problems`.
     """
 
     def __init__(self, repository: Repository, config: Config) -> None:
@@ -116,7 +125,7 @@ class Maintenance:
     def problems(self) -> list[str]:
         """What is wrong now, for `status`."""
         problems = [self._size_problem, self._remote_problem]
-        problems += [task.problem for task in self._tasks(is_idle=True)]
+        problems += [task.problem for task in (*self._tasks(), *self._idle_tasks())]
         return [problem for problem in problems if problem]
 
     def note_stored(self, refs: set[str]) -> None:
@@ -124,20 +133,25 @@ class Maintenance:
         with self._inbox_lock:
             self._inbox |= refs
 
-    def step(self, *, is_idle: bool) -> float:
-        """Do what is due, and return the monotonic time at which to call again.
-
-        Scrubbing and packing wait for a step with `is_idle`.
-        """
+    def step(self) -> float:
+        """Do what is due, and return the monotonic time at which to call again."""
         self._follow_remote()
         self._tend_pusher()
         self._take_stored()
-        tasks = self._tasks(is_idle=is_idle)
+        tasks = self._tasks()
         for task in tasks:
-            if self._clock.monotonic() >= task.due:
-                task.run()
+            task.run_if_due()
         next_poll = self._clock.monotonic() + _POLL_SECONDS
         return min(next_poll, *(task.due for task in tasks))
+
+    def has_idle_work(self) -> bool:
+        now = self._clock.monotonic()
+        return any(now >= task.due for task in self._idle_tasks())
+
+    def do_idle_work(self) -> None:
+        """Scrub and pack, if they are due. This can take hours."""
+        for task in self._idle_tasks():
+            task.run_if_due()
 
     def stop(self) -> None:
         """Stop pushing in the background. A later step starts it again."""
@@ -165,15 +179,19 @@ class Maintenance:
         self._take_stored()
         self._retention_task.run()
 
-    def _tasks(self, *, is_idle: bool) -> list[_Task]:
-        """The tasks that may run, in their order."""
+    def _tasks(self) -> list[_Task]:
+        """The tasks of a step, in their order."""
         tasks = [self._retention_task]
-        if is_idle and self._config.scrub_every:
-            tasks.append(self._scrub_task)
-        if is_idle and self._config.pack:
-            tasks.append(self._pack_task)
         if self._config.metrics_file:
             tasks.append(self._metrics_task)
+        return tasks
+
+    def _idle_tasks(self) -> list[_Task]:
+        tasks = []
+        if self._config.scrub_every:
+            tasks.append(self._scrub_task)
+        if self._config.pack:
+            tasks.append(self._pack_task)
         return tasks
 
     def _take_stored(self) -> None:

@@ -139,6 +139,18 @@ def test_a_scan_waits_for_room_only_behind_a_quick_copy(
         assert len(store.ls()) == 7
 
 
+def test_retention_goes_on_during_a_long_pack(run, store):
+    write("hang", "")
+    write("agent.toml", f'pack = true\nkeep_last = 1\n[[watch]]\npath = "{run}"\n')
+    arguments = ["Maintenance._pack", "agent", "--config", "agent.toml", "--min-free", "0"]
+    with background(sys.executable, "-c", _HANGING_AGENT, *arguments):
+        wait_for(lambda: os.path.exists("hung"))
+        write(run / "w.npy", scenes.npy([1]))
+        wait_for(lambda: entries(store, "run/w.npy"))
+        write(run / "w.npy", scenes.npy([2]))
+        wait_for(lambda: any(entry.expired for entry in store.log("run/w.npy")))
+
+
 def test_the_watchdog_is_fed_from_within_long_work(run, store, systemd):
     store.init()
     with background(*RUNSTOW, "agent", run, "--min-free", "0"):

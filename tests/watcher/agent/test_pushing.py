@@ -26,7 +26,6 @@ from helpers import (
 from mount_points import make_hub, mount, unmount
 
 from runstow.store import Store, pushing
-from runstow.store.history import refs
 from runstow.store.remotes import choosing, transfer
 from runstow.store.system import progress
 from runstow.store.system.clock import SYSTEM_CLOCK
@@ -44,10 +43,9 @@ def hub(tmp_path):
 
 def save(store, count=1, clock=SYSTEM_CLOCK):
     """Add entries to run/w, as the agent would."""
-    root = repository(store, clock)
     for _ in range(count):
         node = store._find(put(store, os.urandom(8), "source")).node
-        refs.Ref(root, "run/w").move("agent", node, {})
+        repository(store, clock).open().ref("run/w").move("agent", node, {})
 
 
 def unexpired(store):
@@ -75,7 +73,7 @@ def step_until(maintenance, condition):
     maintenance.note_stored({"run/w"})
 
     def step():
-        maintenance.step(is_idle=True)
+        maintenance.step()
         return condition()
 
     wait_for(step, 30)
@@ -273,7 +271,7 @@ def test_the_scrub_keeps_its_pace_when_the_clock_is_set(store, new_maintenance, 
 
     def next_folder_after(elapsed):
         clock.steady = elapsed
-        maintenance.step(is_idle=True)
+        maintenance.do_idle_work()
         return repository(store).cache("scrub").read()[0]
 
     assert next_folder_after(0) == 1
