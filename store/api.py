@@ -227,8 +227,10 @@ class Store:
         node, entry = self._find(spec)
         if entry:
             fields["meta"] = entry.record["meta"] | fields["meta"]
-            if "from" in entry.record:
-                fields["from"] = entry.record["from"]
+            for inherited in ("from", "snapshot"):
+                fields[inherited] = entry.record.get(inherited)
+            if fields["snapshot"]:
+                fields["source"] = entry.record.get("source")
         fields = {key: value for key, value in fields.items() if value}
         self._fetching(lambda: objects.require_whole(self._root, node), node)
         with locking.keeping(self._root):

@@ -18,12 +18,21 @@ from runstow.store.core.checksums import Record
 from runstow.store.core.ingest import ChangedError, Member, Plan
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
-from runstow.store.history import meta, publishing, refs, search
+from runstow.store.history import (
+    checkpoint_names,
+    meta,
+    publishing,
+    refs,
+    restores,
+    search,
+    snapshots,
+)
 from runstow.store.history.entry import Move
 from runstow.store.history.journal import Begin, End, FileState, Journal, Step, repairs_in
 from runstow.store.history.publishing import NewEntry, Published
 from runstow.store.history.refs import Ref
 from runstow.store.history.refs import note as entry_fields
+from runstow.store.history.snapshots import Item, Listing, Snapshot
 from runstow.store.system import disk, locks
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.store.system.source import Source
@@ -36,7 +45,9 @@ __all__ = [
     "Content",
     "End",
     "FileState",
+    "Item",
     "Journal",
+    "Listing",
     "Member",
     "Move",
     "NewEntry",
@@ -46,7 +57,9 @@ __all__ = [
     "Record",
     "Ref",
     "Repository",
+    "Snapshot",
     "Step",
+    "checkpoint_names",
     "entry_fields",
     "meta",
     "names",
@@ -142,6 +155,18 @@ class Repository:
 
     def refs(self, prefix: str = "") -> Iterator[Ref]:
         return refs.each(self._root, prefix)
+
+    def snapshots(self, run: str) -> Iterator[Snapshot]:
+        """A run's snapshots, newest first."""
+        return snapshots.of_run(self._root, run)
+
+    def listing(self, snapshot: Snapshot) -> Listing:
+        """All that a snapshot holds. It raises NotFoundError rather than fetch anything."""
+        return snapshots.read(self._root, snapshot.move)
+
+    def base_of(self, run: str, folder: str) -> Snapshot | None:
+        """The snapshot that `folder` carries on from."""
+        return restores.base_of(self._root, run, folder)
 
     def publish(
         self,

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from runstow.store.core.checksums import Record
+from runstow.store.core.names import is_hash
 from runstow.store.core.trees import Node
 from runstow.store.history import meta
 
@@ -95,6 +96,13 @@ class Move(Entry):
         if self.hash is None:
             return None
         return Node(self.name or "", str(self.kind), self.hash, self.size or 0)
+
+    @property
+    def attributes(self) -> Node | None:
+        """The tree that has a snapshot's mtimes and modes. It is kept and copied with the entry."""
+        field = self.record.get("snapshot")
+        digest = field.get("attributes") if isinstance(field, dict) else None
+        return Node("", "tree", str(digest)) if is_hash(digest) else None
 
     def has_seen(self, other: "Move") -> bool:
         """Whether this move was made after `other`, and knowing of it."""

@@ -87,6 +87,11 @@ class Marks:
         else:
             self.needed.add(move.hash, move.kind)
 
+        # A snapshot that has passed through version 0.1 has lost them, and is still whole.
+        attributes = move.attributes
+        if attributes:
+            (self.released if move.expired else self.wanted).add(attributes.hash, "tree")
+
     def add_ref(self, ref: Ref) -> None:
         for item in ref.standing():
             if isinstance(item, BadLine):

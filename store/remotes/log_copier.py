@@ -148,12 +148,17 @@ class LogCopier:
         nodes = []
         for moves in wanted.values():
             nodes += [move.node for move in moves]
+            nodes += [move.attributes for move in moves]
         copier = Copier(self._source, self._target, self._result, thorough=self._is_thorough)
         copier.copy(node for node in nodes if node)
         ready = []
         for name, moves in wanted.items():
             ready += self._ready_tails(name, tails_by_ref[name], moves, copier.failed)
-        list(threads.in_parallel(self._append, ready, min(WORKERS, len(ready))))
+        # Snapshots go first, so that a checkpoint which the target lists can also be resumed from.
+        with_snapshots = [each for each in ready if _has_snapshot(each.tail)]
+        others = [each for each in ready if not _has_snapshot(each.tail)]
+        for some in (with_snapshots, others):
+            list(threads.in_parallel(self._append, some, min(WORKERS, len(some))))
         self._result.records += sum(len(each.tail.lines) for each in ready)
 
     def _by_ref(self, keys: list[str], tails: list[_Tail]) -> dict[str, list[_Tail]]:
@@ -237,6 +242,10 @@ def _is_up_to_date(target_last: Record | None, source_last: Record | None) -> bo
     if not target_last or not source_last:
         return False
     return bool(source_last["time"] <= target_last["time"])
+
+
+def _has_snapshot(tail: _Tail) -> bool:
+    return any(move.attributes for move in tail.moves)
 
 
 def _names_content(record: Record) -> bool:

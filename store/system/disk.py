@@ -270,6 +270,13 @@ def birth_ns(path: str) -> int:
     return int(seconds * 10**9 + nanoseconds)
 
 
+def identity_of(folder: str) -> str:
+    """What a directory keeps when it is renamed. Inode numbers alone are soon used again."""
+    status = lstat(folder)
+    born_ns = birth_ns(folder)
+    return f"{status.st_ino}-{born_ns}" if status and born_ns else ""
+
+
 def rename(source: str, target: str) -> None:
     """Replace `target`. The caller syncs its directory, once for many renames."""
     os.rename(source, target)

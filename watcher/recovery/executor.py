@@ -11,7 +11,7 @@ from runstow.store.errors import RunstowError
 from runstow.store.repository import Begin, End, Repository, Step, meta
 from runstow.store.system import disk
 from runstow.watcher.layouts.findings import Finding, Write
-from runstow.watcher.recovery import file_states, kept_folders, relocation, steps
+from runstow.watcher.recovery import file_states, kept_folders, steps
 from runstow.watcher.recovery.file_states import BusyFileError, Checked
 from runstow.watcher.recovery.liveness import Judge
 from runstow.watcher.recovery.own_changes import OwnChanges, Times
@@ -160,7 +160,7 @@ def _record_of(
         "id": disk.random_id()[:12],
         "pass": order.pass_id,
         "dir": order.directory,
-        "dir_identity": relocation.identity_of(order.directory),
+        "dir_identity": disk.identity_of(order.directory),
         "witnesses": order.witnesses,
         "unit": order.unit,
         "newest_ns": order.written_ns,

@@ -25,7 +25,7 @@ class Origin(NamedTuple):
 
     def is_at_its_path(self) -> bool:
         """Whether this very directory is known to be where it was."""
-        return bool(self.identity) and identity_of(self.path) == self.identity
+        return bool(self.identity) and disk.identity_of(self.path) == self.identity
 
     def may_have_moved(self) -> bool:
         if self.identity:
@@ -59,13 +59,6 @@ class Traces:
         return any(witness.is_in(folder) for witness in self.witnesses)
 
 
-def identity_of(folder: str) -> str:
-    """What a directory keeps when it is renamed. Inode numbers alone are soon used again."""
-    status = disk.lstat(folder)
-    birth_ns = disk.birth_ns(folder)
-    return f"{status.st_ino}-{birth_ns}" if status and birth_ns else ""
-
-
 def witnesses_of(folder: str, files: dict[str, os.stat_result]) -> list[tuple[str, int, int]]:
     """A few files by which to know `folder` later. The oldest and the newest tend to last."""
     by_age = sorted(files, key=lambda path: files[path].st_mtime_ns)
@@ -88,7 +81,7 @@ class Search:
 
     @functools.cached_property
     def _by_identity(self) -> dict[str, str]:
-        return {identity_of(folder): folder for folder in self._candidates}
+        return {disk.identity_of(folder): folder for folder in self._candidates}
 
     def find(self, origin: Origin, traces: Traces) -> str | None:
         if origin.identity and origin.identity in self._by_identity:
@@ -109,7 +102,7 @@ def _is_twin(folder: str, origin: Origin, traces: Traces) -> bool:
 
 def has_made_way(origin: Origin, traces: Traces) -> bool:
     """Whether another run has taken a directory's path. A restored copy of it is not another."""
-    if not origin.identity or identity_of(origin.path) in (origin.identity, ""):
+    if not origin.identity or disk.identity_of(origin.path) in (origin.identity, ""):
         return False
     if find_nearby(origin):
         return True
@@ -121,7 +114,10 @@ def find_nearby(origin: Origin) -> str | None:
     for renamed in upwards(origin.path):
         inner = origin.path.removeprefix(renamed)
         for sibling in _subfolders(os.path.dirname(renamed)):
-            if os.path.isdir(sibling + inner) and identity_of(sibling + inner) == origin.identity:
+            if (
+                os.path.isdir(sibling + inner)
+                and disk.identity_of(sibling + inner) == origin.identity
+            ):
                 return sibling + inner
     return None
 
