@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from runstow.store.api import PathLike
 from runstow.store.errors import ConflictError, InputError
-from runstow.store.producers import datasets, holds, jsonl, rows, twins
+from runstow.store.producers import datasets, jsonl, rows, twins
 from runstow.store.producers.datasets import MANIFEST, SHARDS, TWIN, ConflictFinder
 from runstow.store.producers.rows import Key, Row
 from runstow.store.repository import Member, Plan
-from runstow.store.system import disk
+from runstow.store.system import disk, holds
 from runstow.store.writers.session import WriterSession
 
 _MAX_CONFLICTS_SHOWN = 10

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from runstow.store import api
 from runstow.store.api import PathLike, Store
 from runstow.store.errors import DamageError, InputError, NotFoundError
-from runstow.store.producers import holds, tokens
+from runstow.store.producers import tokens
 from runstow.store.repository import Move, NewEntry, Record, Repository, entry_fields
-from runstow.store.system import disk
+from runstow.store.system import disk, holds
 from runstow.store.system.paths import is_within, path_key
 from runstow.store.writers import prefix_rules, sampling
 from runstow.store.writers.sampling import Options

@@ -9,9 +9,8 @@ from typing import Any
 from runstow.store import api
 from runstow.store.api import PathLike, Store
 from runstow.store.errors import InputError
-from runstow.store.producers import holds
 from runstow.store.repository import Member, Move, NewEntry, Plan, Repository, entry_fields, names
-from runstow.store.system import disk
+from runstow.store.system import disk, holds
 from runstow.store.system.paths import path_key
 
 _sessions: "weakref.WeakSet[WriterSession]" = weakref.WeakSet()

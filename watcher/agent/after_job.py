@@ -7,9 +7,8 @@ from contextlib import suppress
 
 from runstow.store import pushing
 from runstow.store.errors import RunstowError, describe
-from runstow.store.producers import holds
 from runstow.store.repository import Repository
-from runstow.store.system import progress
+from runstow.store.system import holds, progress
 from runstow.store.system.text import shell_word
 from runstow.watcher.agent.job_recovery import JobRecovery
 from runstow.watcher.agent.job_signals import JobSignals

@@ -7,9 +7,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from runstow.store.errors import RunstowError, describe
-from runstow.store.producers import holds
 from runstow.store.repository import Repository
-from runstow.store.system import progress
+from runstow.store.system import holds, progress
 from runstow.watcher.agent.after_job import AfterJob
 from runstow.watcher.agent.beside_job import BesideJob
 from runstow.watcher.agent.job_recovery import HELD_VARIABLE, JobRecovery

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from runstow.store.errors import ConflictError
-from runstow.store.producers import holds
 from runstow.store.repository import Repository
-from runstow.store.system import threads
+from runstow.store.system import holds, threads
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.settings import Mode, Watch

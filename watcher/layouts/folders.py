@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from runstow.store.errors import InputError
-from runstow.store.producers import holds
-from runstow.store.system import disk, progress
+from runstow.store.system import disk, holds, progress
 from runstow.store.system.versions import FileVersion
 
 MAX_DEPTH = 100

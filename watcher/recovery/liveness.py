@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runstow.store.errors import InputError
-from runstow.store.producers import holds
 from runstow.store.repository import Repository
-from runstow.store.system import disk, locks, mounts, progress
+from runstow.store.system import disk, holds, locks, mounts, processes, progress
 from runstow.store.system.paths import upwards
+from runstow.store.system.processes import identity_of
 from runstow.watcher.layouts.folders import is_own
-from runstow.watcher.recovery import processes
 from runstow.watcher.recovery.decision import Writer
 from runstow.watcher.recovery.own_changes import OwnChanges
-from runstow.watcher.recovery.processes import identity_of
 
 _PID = re.compile(r"\.tmp[.-]([0-9]{1,9})$")
 _PROBED_WHILE_FRESH = 64

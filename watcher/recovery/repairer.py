@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from runstow.store.errors import RunstowError, describe
-from runstow.store.producers import holds
-from runstow.store.system import disk, mounts, progress, threads
+from runstow.store.system import disk, holds, mounts, progress, threads
 from runstow.store.system.paths import is_within
 from runstow.store.system.text import shell_word, show_duration
 from runstow.watcher.layouts.findings import Finding, Unit, Write, unchecked

@@ -5,9 +5,8 @@ import os
 from collections.abc import Iterator
 
 from runstow.store.errors import ConflictError, ExpiredError, NotFoundError
-from runstow.store.producers import holds
 from runstow.store.repository import Repository, Step
-from runstow.store.system import disk
+from runstow.store.system import disk, holds
 from runstow.store.system.text import shell_word
 from runstow.watcher import watches
 from runstow.watcher.layouts.findings import Action, Edit, Finding, Recreate, SetAside, Write

@@ -1,7 +1,6 @@
 import pytest
 
-from runstow.store.producers import holds
-from runstow.store.system import mounts
+from runstow.store.system import holds, mounts
 
 
 @pytest.mark.parametrize(

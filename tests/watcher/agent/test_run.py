@@ -8,7 +8,7 @@ import scenes
 from helpers import RUNSTOW, background, cli, cli_json, entries, left, recover, wait_for, write
 from scenes import WRECKS
 
-from runstow.store.producers import holds
+from runstow.store.system import holds
 
 
 def test_it_recovers_before_and_after_and_passes_the_status(run, store):

@@ -23,8 +23,7 @@ from helpers import (
 from scenes import NPZ, WRECKS
 
 from runstow.store import ConflictError
-from runstow.store.producers import holds
-from runstow.store.system import mounts, progress
+from runstow.store.system import holds, mounts, progress
 
 each_wreck = pytest.mark.parametrize("build", WRECKS.values(), ids=WRECKS)
 
