@@ -44,6 +44,12 @@ def log_to_stderr(prefix: str) -> None:
     "--keep-last", type=click.IntRange(1), metavar="N", help="Own entries to keep for each ref [3]."
 )
 @click.option(
+    "--keep-daily", type=click.IntRange(0), metavar="N", help="Days that keep a last snapshot [0]."
+)
+@click.option(
+    "--keep-rotated", is_flag=True, default=None, help="Keep the checkpoints that jobs rotate out."
+)
+@click.option(
     "--min-free", type=SIZE, help="Store nothing that would leave less disk [1GB or more]."
 )
 def agent(folders: tuple[str, ...], path: str | None, **settings: Any) -> None:

@@ -13,7 +13,8 @@ from runstow.store.maintenance.size_limit import Trimmed
 from runstow.store.maintenance.sweep import Collected
 from runstow.store.maintenance.usage import Space
 from runstow.store.maintenance.verify import Verified
-from runstow.store.repository import Repository, root_of
+from runstow.store.repository import Node, Repository, root_of
+from runstow.store.tensors import nan_weights
 
 if TYPE_CHECKING:
     from runstow.store.packs.packer import Packed
@@ -46,6 +47,10 @@ class Upkeep:
         `only_refs` narrows the refs, unless it is None. `gate` may hold entries back.
         """
         return retention.expire_agent_entries(self._root, prefix, keep_last, only_refs, gate)
+
+    def has_nan(self, node: Node) -> bool:
+        """Whether the weights in a stored file or tree have a NaN. It fetches nothing."""
+        return nan_weights.has_nan(self._root, node)
 
     def collect(self) -> int:
         """Do what a plain `runstow gc` does, and return the bytes freed."""

@@ -23,6 +23,8 @@ class Watch:
     abandon_after: float = 6 * 3600
     snapshot_every: float = 600
     keep_last: int = 3
+    keep_daily: int = 0
+    keep_rotated: bool = False
     single_host: bool = False
     keep_dtype: bool = False
     logs: tuple[str, ...] = ()

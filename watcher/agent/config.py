@@ -54,6 +54,12 @@ def _count(value: Any) -> int:
     return int(value)
 
 
+def _count_or_zero(value: Any) -> int:
+    if _require(value, int, "a whole number") < 0:
+        raise InputError("it must be 0 or more")
+    return int(value)
+
+
 def _globs(value: Any) -> tuple[str, ...]:
     return tuple(map(_text, _require(value, list, 'a list such as ["*.jsonl"]')))
 
@@ -72,6 +78,8 @@ _WATCH_KEYS: dict[str, _Parser] = {
     "logs": _globs,
     "ignore": _globs,
     "keep_last": _count,
+    "keep_daily": _count_or_zero,
+    "keep_rotated": _switch,
 }
 _TOP_KEYS: dict[str, _Parser] = {
     "store": _text,

@@ -30,3 +30,25 @@ def margin_bytes(repository: Repository, min_free: int | None) -> int:
 def _saves(repository: Repository) -> Cache[dict[str, int]]:
     """The sizes of large artifacts by their paths, largest first."""
     return repository.cache("saves")
+
+
+def note_shortage(repository: Repository, size_bytes: int) -> None:
+    """Ask retention for room for a file or a folder that was refused for lack of it."""
+    _shortages(repository).write(size_bytes, str(size_bytes))
+
+
+def take_shortages(repository: Repository) -> list[int]:
+    """The sizes that were refused since the last call."""
+    shortages = _shortages(repository)
+    sizes = []
+    for key in shortages.list_keys():
+        size_bytes = shortages.read(key)
+        shortages.remove(key)
+        if size_bytes is not None:
+            sizes.append(size_bytes)
+    return sizes
+
+
+def _shortages(repository: Repository) -> Cache[int]:
+    """Each size has its own key, so that one which can never fit hides no other."""
+    return repository.cache("shortages")
