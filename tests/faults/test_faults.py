@@ -12,8 +12,8 @@ from scenes import NPZ, WRECKS
 
 from runstow.store import NotFoundError, Store
 from runstow.store.core import opening
+from runstow.store.repairs.file_states import HELD_PREFIX
 from runstow.store.system import disk
-from runstow.watcher.layouts.folders import HELD_PREFIX
 
 
 @pytest.fixture

@@ -1,56 +1,26 @@
 """What a layout says about a directory. It only describes; the engine acts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from runstow.store.errors import describe
-from runstow.store.repository import FileState, Member, Plan
-from runstow.store.system import disk
+from runstow.store.repairs.actions import Action, Discard, Edit, SetAside, Write
+from runstow.store.repository import Member, Plan
 
-
-class SetAside(NamedTuple):
-    """Move a file, or a folder with all in it, into the store."""
-
-    path: str
-
-
-class Discard(NamedTuple):
-    """Delete a file whose content is all in the durable file `kept_in`."""
-
-    path: str
-    kept_in: str
-
-
-class Write(NamedTuple):
-    """Publish or replace a file.
-
-    `produce` writes its bytes. It may return details for the repair's record, of which `remark`
-    is added to the summary instead.
-    """
-
-    path: str
-    produce: Callable[[disk.Sink], dict[str, Any] | None]
-    size_bytes: int = 0  # about how many, to check for space first
-    like: FileState | None = None  # the mode, owner and mtime to give it
-
-
-class Edit(NamedTuple):
-    """Replace all from `offset` on, in place."""
-
-    path: str
-    offset: int
-    blocks: Callable[[], Iterable[bytes]]
-
-
-class Recreate(NamedTuple):
-    """Bring back a folder or a symlink."""
-
-    path: str
-    like: FileState
-
-
-Action = SetAside | Discard | Write | Edit | Recreate
+__all__ = [
+    "Action",
+    "Artifact",
+    "Discard",
+    "Edit",
+    "Finding",
+    "KeepAs",
+    "SetAside",
+    "Unit",
+    "Write",
+    "isolated",
+    "unchecked",
+]
 
 
 class KeepAs(NamedTuple):

@@ -6,18 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from runstow.store.errors import InputError
-from runstow.store.system import disk, holds, progress
+from runstow.store.repairs.file_states import is_own as is_own
+from runstow.store.system import disk, progress
 from runstow.store.system.versions import FileVersion
 
 MAX_DEPTH = 100
-# A file has such a name for a moment, between leaving its place and entering the store.
-HELD_PREFIX = ".runstow-held-"
-
-
-def is_own(name: str) -> bool:
-    """Whether a name in a run directory is one of runstow's locks or temps."""
-    is_lock = name in (holds.HOLD_FILE, holds.GATE_FILE)
-    return is_lock or name.startswith((disk.TEMP_PREFIX, HELD_PREFIX))
 
 
 class Folder:

@@ -8,14 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from runstow.store.errors import RunstowError
+from runstow.store.repairs import file_states, steps
+from runstow.store.repairs.file_states import BusyFileError, Checked
+from runstow.store.repairs.preparation import SMALL_BYTES, Preparation
 from runstow.store.repository import Begin, End, Repository, Step, meta
 from runstow.store.system import disk
 from runstow.watcher.layouts.findings import Finding, Write
-from runstow.watcher.recovery import file_states, kept_folders, steps
-from runstow.watcher.recovery.file_states import BusyFileError, Checked
+from runstow.watcher.recovery import kept_folders
 from runstow.watcher.recovery.liveness import Judge
 from runstow.watcher.recovery.own_changes import OwnChanges, Times
-from runstow.watcher.recovery.preparation import SMALL_BYTES, Preparation
 from runstow.watcher.recovery.repair_history import Repair
 
 # Trying again would not help with these, so the repair is given up.
@@ -45,6 +46,7 @@ class Executor:
 
     def __init__(self, repository: Repository, own_changes: OwnChanges) -> None:
         self._repository = repository
+        self._content = repository.content
         self._own_changes = own_changes
 
     def perform(self, order: Order) -> Repair:
@@ -83,7 +85,7 @@ class Executor:
         self, repair: Repair, due: list[Step], checked: Checked, *, despite_readers: bool
     ) -> None:
         try:
-            steps.carry_out(self._repository, due, checked, despite_readers=despite_readers)
+            steps.carry_out(self._content, due, checked, despite_readers=despite_readers)
         except (BusyFileError, FileExistsError):
             self.abandon(repair)
             raise
@@ -99,7 +101,7 @@ class Executor:
 
     def abandon(self, repair: Repair) -> None:
         for step in repair.steps:
-            steps.release_held(self._repository, step)
+            steps.release_held(self._content, step)
             if "temp" in step:
                 disk.remove(step["temp"])
         self._repository.journal.end(repair.journal_path, {"op": "abandoned", "id": repair.id})
@@ -107,12 +109,12 @@ class Executor:
     def resume(self, repair: Repair) -> bool:
         """Finish a repair whose process died. False if the job has moved on, and it is given up."""
         for step in repair.steps:
-            steps.release_held(self._repository, step)
+            steps.release_held(self._content, step)
         # Taken before the contents are checked, so that any change after that shows.
         checked = {step["path"]: disk.lstat(step["path"]) for step in repair.steps}
         by_progress: dict[str, list[Step]] = {"done": [], "due": [], "overtaken": []}
         for step in repair.steps:
-            by_progress[file_states.progress_of(self._repository.content, step)].append(step)
+            by_progress[file_states.progress_of(self._content, step)].append(step)
         due = by_progress["due"]
         if by_progress["overtaken"] or not self._can_go_on(repair, due):
             self.abandon(repair)

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from runstow.store.errors import InputError
 from runstow.store.repository import Repository
-from runstow.store.system import disk, holds, locks, mounts, processes, progress
+from runstow.store.system import disk, holds, mounts, processes, progress
+from runstow.store.system.open_files import is_being_written as is_being_written
 from runstow.store.system.paths import upwards
 from runstow.store.system.processes import identity_of
 from runstow.watcher.layouts.folders import is_own
@@ -118,26 +118,6 @@ def _process_in_a_name(files: Listed) -> str:
         if match and processes.is_older_than(int(match[1]), status):
             return f"process {match[1]} is writing {path}"
     return ""
-
-
-def is_being_written(path: str) -> bool | None:
-    """Whether anyone has the file open for writing; None if that can't be told."""
-    progress.advance()
-    try:
-        fd, _ = disk.open_regular(path)
-    except (FileNotFoundError, InputError):
-        return False
-    except OSError:
-        return None
-    try:
-        return locks.has_writer(fd)
-    finally:
-        os.close(fd)
-
-
-def is_open_on_this_host(path: str) -> bool:
-    """Whether a lease shows a writer. On a network filesystem one is refused without any."""
-    return bool(is_being_written(path)) and not mounts.mount_of(path).is_network
 
 
 def is_held(path: str) -> bool:

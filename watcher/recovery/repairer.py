@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from runstow.store.errors import RunstowError, describe
+from runstow.store.repairs.file_states import REPAIR_TEMP, BusyFileError
 from runstow.store.system import disk, holds, mounts, progress, threads
 from runstow.store.system.paths import is_within
 from runstow.store.system.text import shell_word, show_duration
@@ -13,7 +14,6 @@ from runstow.watcher.recovery import decision, liveness, margin, relocation, rep
 from runstow.watcher.recovery.decision import Decision, Policy, Verdict
 from runstow.watcher.recovery.directory import Context, Found, RunDirectory
 from runstow.watcher.recovery.executor import Executor, Order
-from runstow.watcher.recovery.file_states import REPAIR_TEMP, BusyFileError
 from runstow.watcher.recovery.liveness import Judge, Life
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.own_changes import NEVER, OwnChanges

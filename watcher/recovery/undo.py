@@ -5,15 +5,17 @@ import os
 from collections.abc import Iterator
 
 from runstow.store.errors import ConflictError, ExpiredError, NotFoundError
+from runstow.store.repairs import file_states
+from runstow.store.repairs.actions import Action, Edit, Recreate, SetAside, Write
+from runstow.store.repairs.file_states import Checked, is_at
 from runstow.store.repository import Repository, Step
 from runstow.store.system import disk, holds
 from runstow.store.system.text import shell_word
 from runstow.watcher import watches
-from runstow.watcher.layouts.findings import Action, Edit, Finding, Recreate, SetAside, Write
-from runstow.watcher.recovery import file_states, repair_history
+from runstow.watcher.layouts.findings import Finding
+from runstow.watcher.recovery import repair_history
 from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.executor import Executor, Order
-from runstow.watcher.recovery.file_states import Checked, is_at
 from runstow.watcher.recovery.liveness import Judge, Life
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.own_changes import OwnChanges

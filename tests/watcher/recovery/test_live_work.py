@@ -26,8 +26,8 @@ from scenes import NPZ, WRECKS, trainer_checkpoint
 
 from runstow.store import Store
 from runstow.store.history import journal
+from runstow.store.repairs import steps
 from runstow.store.system import disk, mounts
-from runstow.watcher.recovery import steps
 
 HOUR = 3600
 

@@ -8,18 +8,27 @@ from typing import Literal
 from blake3 import blake3
 
 from runstow.store.errors import ConflictError, InputError
-from runstow.store.repository import Content, FileState, Step
-from runstow.store.system import disk
+from runstow.store.history.journal import FileState, Step
+from runstow.store.repairs.content import Content
+from runstow.store.system import disk, holds
 from runstow.store.system.source import hash_file, open_file
 from runstow.store.system.versions import is_unchanged
 
 # Each file as it was when its step was decided on; None if it was absent.
 Checked = dict[str, os.stat_result | None]
 REPAIR_TEMP = f"{disk.TEMP_PREFIX}repair-"
+# A file has such a name for a moment, between leaving its place and entering the store.
+HELD_PREFIX = ".runstow-held-"
 
 
 class BusyFileError(ConflictError):
     """The file is in use, or is no longer what was looked at."""
+
+
+def is_own(name: str) -> bool:
+    """Whether a name in a run directory is one of runstow's locks or temps."""
+    is_lock = name in (holds.HOLD_FILE, holds.GATE_FILE)
+    return is_lock or name.startswith((disk.TEMP_PREFIX, HELD_PREFIX))
 
 
 def state_of(path: str) -> FileState | None:

@@ -11,16 +11,17 @@ import stat
 from contextlib import suppress
 
 from runstow.store.errors import RunstowError
-from runstow.store.repository import FileState, Repository, Step
-from runstow.store.system import disk, locks
+from runstow.store.history.journal import FileState, Step
+from runstow.store.repairs import file_states
+from runstow.store.repairs.content import Content
+from runstow.store.repairs.file_states import REPAIR_TEMP, BusyFileError, Checked
+from runstow.store.system import disk, locks, open_files
 from runstow.store.system.source import open_file
 from runstow.store.system.versions import FileVersion, is_unchanged
-from runstow.watcher.recovery import file_states, liveness
-from runstow.watcher.recovery.file_states import REPAIR_TEMP, BusyFileError, Checked
 
 
 def carry_out(
-    repository: Repository, due: list[Step], checked: Checked, *, despite_readers: bool
+    content: Content, due: list[Step], checked: Checked, *, despite_readers: bool
 ) -> None:
     """Each step is durable before the next, except that deletions are synced together.
 
@@ -31,9 +32,9 @@ def carry_out(
         disk.sync_path(os.path.dirname(kept_in))
     for index, step in enumerate(due):
         try:
-            _carry_out_one(repository, step, checked[step["path"]], despite_readers=despite_readers)
+            _carry_out_one(content, step, checked[step["path"]], despite_readers=despite_readers)
         except (BusyFileError, FileExistsError):
-            _bring_back(repository, due[:index])
+            _bring_back(content, due[:index])
             raise
         if step["after"]:
             disk.sync_path(os.path.dirname(step["path"]))
@@ -43,7 +44,7 @@ def carry_out(
 
 
 def _carry_out_one(
-    repository: Repository, step: Step, checked: os.stat_result | None, *, despite_readers: bool
+    content: Content, step: Step, checked: os.stat_result | None, *, despite_readers: bool
 ) -> None:
     path = step["path"]
     file_states.require_no_link(path)
@@ -54,16 +55,16 @@ def _carry_out_one(
         if step["op"] == "write":
             disk.rename_new(step["temp"], path)
     elif step["op"] == "edit":
-        _edit_in_place(repository, step, checked, despite_readers=despite_readers)
+        _edit_in_place(content, step, checked, despite_readers=despite_readers)
     elif step["op"] == "write" and step["moved"]:
-        _take_away(repository, step, checked)
+        _take_away(content, step, checked)
         disk.rename_new(step["temp"], path)
     elif step["op"] == "write":
         _replace(step, checked)
     elif stat.S_ISDIR(checked.st_mode):
         _remove_folder(path)
     else:
-        _take_away(repository, step, checked)
+        _take_away(content, step, checked)
 
 
 def _recreate(path: str, state: FileState) -> None:
@@ -83,28 +84,28 @@ def _remove_folder(path: str) -> None:
 
 
 def _require_no_writer(path: str, checked: os.stat_result) -> None:
-    if stat.S_ISREG(checked.st_mode) and liveness.is_open_on_this_host(path):
+    if stat.S_ISREG(checked.st_mode) and open_files.is_open_on_this_host(path):
         raise BusyFileError(f"{path} is open for writing")
 
 
 def _is_untouched(renamed: str, checked: os.stat_result) -> bool:
     # In this order, a writer is seen either while it has the file open or by what it wrote.
-    if stat.S_ISREG(checked.st_mode) and liveness.is_open_on_this_host(renamed):
+    if stat.S_ISREG(checked.st_mode) and open_files.is_open_on_this_host(renamed):
         return False
     return FileVersion.of(os.lstat(renamed)).equals_but_for_ctime(FileVersion.of(checked))
 
 
-def _take_away(repository: Repository, step: Step, checked: os.stat_result) -> None:
+def _take_away(content: Content, step: Step, checked: os.stat_result) -> None:
     """Move a file into the store, or delete it if its bytes are kept already."""
     path = step["path"]
     held = step.get("held") or disk.temp_beside(path)  # older journals name no such place
     _require_no_writer(path, checked)
-    repository.even_if_full(lambda: disk.rename(path, held))
+    content.even_if_full(lambda: disk.rename(path, held))
     try:
         if not _is_untouched(held, checked):
             raise BusyFileError(f"{path} changed meanwhile")
         if step.get("moved") and step["before"]:
-            _move_into_store(repository, held, step["before"]["hash"])
+            _move_into_store(content, held, step["before"]["hash"])
         else:
             os.unlink(held)
     except BaseException:
@@ -113,23 +114,23 @@ def _take_away(repository: Repository, step: Step, checked: os.stat_result) -> N
         raise
 
 
-def _move_into_store(repository: Repository, path: str, digest: str) -> None:
+def _move_into_store(content: Content, path: str, digest: str) -> None:
     try:
-        repository.content.adopt(path, digest)
+        content.adopt(path, digest)
     except OSError as error:
         if error.errno != errno.EXDEV:  # as between two project quotas of one XFS
             raise
-        _copy_into_store(repository, path)
+        _copy_into_store(content, path)
         os.unlink(path)
 
 
-def _copy_into_store(repository: Repository, path: str) -> None:
-    with repository.content.batch() as batch, open_file(path) as source:
+def _copy_into_store(content: Content, path: str) -> None:
+    with content.batch() as batch, open_file(path) as source:
         batch.add_source(source, source.size)
         batch.commit()
 
 
-def release_held(repository: Repository, step: Step) -> None:
+def release_held(content: Content, step: Step) -> None:
     """Put back a file that a killed repair had taken from its place, but not yet into the store."""
     held = step.get("held")
     if not held or not os.path.lexists(held):
@@ -138,7 +139,7 @@ def release_held(repository: Repository, step: Step) -> None:
         disk.rename_new(held, step["path"])
     except FileExistsError:  # the job has written a new one since
         if not os.path.islink(held):
-            _copy_into_store(repository, held)
+            _copy_into_store(content, held)
         os.unlink(held)
 
 
@@ -160,10 +161,10 @@ def _replace(step: Step, checked: os.stat_result) -> None:
 
 
 def _edit_in_place(
-    repository: Repository, step: Step, checked: os.stat_result, *, despite_readers: bool
+    content: Content, step: Step, checked: os.stat_result, *, despite_readers: bool
 ) -> None:
     path = step["path"]
-    added = repository.content.read(step["added"])
+    added = content.read(step["added"])
     _require_no_writer(path, checked)
     fd, status = disk.open_regular(path, os.O_RDWR)
     try:
@@ -189,24 +190,24 @@ def _edit_in_place(
         os.close(fd)
 
 
-def _bring_back(repository: Repository, done: list[Step]) -> None:
+def _bring_back(content: Content, done: list[Step]) -> None:
     """Return what was set aside to its place, where that is still free. `undo` can do the rest."""
     for step in reversed(done):
         if step["op"] != "remove" or not step["before"] or os.path.lexists(step["path"]):
             continue
         with suppress(OSError, RunstowError):
             if step["before"]["type"] == "file":
-                _copy_back(repository, step["path"], step["before"])
+                _copy_back(content, step["path"], step["before"])
             else:
                 _recreate(step["path"], step["before"])
 
 
-def _copy_back(repository: Repository, path: str, state: FileState) -> None:
+def _copy_back(content: Content, path: str, state: FileState) -> None:
     folder = os.path.dirname(path)
     temp = f"{folder}/{REPAIR_TEMP}{disk.random_id()}"
     try:
         with disk.new_file(temp, 0o600) as sink:
-            sink.write_each(repository.content.read(state["hash"]))
+            sink.write_each(content.read(state["hash"]))
             file_states.set_attributes(sink.fd, state)
         disk.rename_new(temp, path)
     finally:

@@ -1,4 +1,4 @@
-"""Turning a finding's actions into steps, without changing any of the run's files yet."""
+"""Turning actions into steps, without changing any of the run's files yet."""
 
 import os
 from contextlib import suppress
@@ -6,15 +6,22 @@ from typing import Any
 
 from blake3 import blake3
 
+from runstow.store.core.batch import Batch
 from runstow.store.errors import InputError
-from runstow.store.repository import Batch, Content, FileState, Step
+from runstow.store.history.journal import FileState, Step
+from runstow.store.repairs import file_states
+from runstow.store.repairs.actions import Action, Discard, Edit, Recreate, SetAside, Write
+from runstow.store.repairs.content import Content
+from runstow.store.repairs.file_states import (
+    HELD_PREFIX,
+    REPAIR_TEMP,
+    Checked,
+    existing_state_of,
+    state_of,
+)
 from runstow.store.system import disk
 from runstow.store.system.paths import upwards
 from runstow.store.system.source import hash_file, open_file
-from runstow.watcher.layouts.findings import Action, Discard, Edit, Recreate, SetAside, Write
-from runstow.watcher.layouts.folders import HELD_PREFIX
-from runstow.watcher.recovery import file_states
-from runstow.watcher.recovery.file_states import REPAIR_TEMP, Checked, existing_state_of, state_of
 
 # A larger file is known by size and mtime once written, and moved away rather than copied.
 _LARGE_BYTES = 64 << 20
