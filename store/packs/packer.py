@@ -4,26 +4,19 @@ Differences point from old to new, so the newest entry reads fastest, and expiri
 frees their space without touching the rest.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from runstow.store.core import locking, objects
-from runstow.store.core.root import GRACE_SECONDS, Root
+from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, NotFoundError, describe
 from runstow.store.history import refs
-from runstow.store.history.entry import Move
-from runstow.store.history.refs import Ref
-from runstow.store.maintenance.reachability import Reachable
 from runstow.store.packs import unpaying
 from runstow.store.packs.cuts import StoredFile
 from runstow.store.packs.one_file import FilePacker
+from runstow.store.packs.series import LEAST_FILE_BYTES, Series, in_use
 from runstow.store.system import disk
 from runstow.store.system.paths import is_within
-
-_LEAST_FILE_BYTES = 16 << 10
 
 
 @dataclass
@@ -37,7 +30,7 @@ class Packed:
 
 
 class Packer:
-    """One run of `pack`. Heads and recently resolved files stay plain, unless `everything`."""
+    """One run of `pack`. The files that are in use stay plain, unless `everything`."""
 
     def __init__(
         self, root: Root, *, everything: bool, margin_bytes: int = 0, wait: float | None = None
@@ -55,12 +48,11 @@ class Packer:
         root = self._root
         with locking.lock(root, "pack", wait=self._wait), locking.lock(root, "pieces"):
             all_refs = list(refs.each(root, pins=True))
+            all_series = Series(ref for ref in all_refs if is_within(ref.name, prefix))
             if not self._everything:
-                self._stay_plain = _in_use(root, all_refs)
-            for ref in all_refs:
-                if is_within(ref.name, prefix):
-                    for series in _series_of(ref):
-                        self._pack_series(series)
+                self._stay_plain = in_use(root, all_refs, all_series)
+            for series in all_series:
+                self._pack_series(series)
             unpaying.write(root, self._unpaying)
         return self._result
 
@@ -101,7 +93,7 @@ class Packer:
         return file
 
     def _pack(self, file: StoredFile, newer: StoredFile | None) -> None:
-        if file.source.size < _LEAST_FILE_BYTES:
+        if file.source.size < LEAST_FILE_BYTES:
             return
         growth_bytes = self._file_packer.pack(file, newer)
         if growth_bytes is None:
@@ -134,35 +126,3 @@ class Packer:
                 disk.remove(path)
                 self._result.files += 1
                 self._result.bytes_before += status.st_size
-
-
-def _in_use(root: Root, all_refs: list[Ref]) -> set[str]:
-    """The hashes in heads, and in what was resolved within the grace period."""
-    in_use = Reachable(root)
-    for ref in all_refs:
-        for tip in ref.tips(despite_damage=True):
-            if tip.hash:
-                in_use.add(tip.hash, tip.kind)
-    in_use.add_leased(GRACE_SECONDS)
-    return in_use.hashes
-
-
-def _series_of(ref: Ref) -> list[list[str]]:
-    """For the ref's file, or each path in its trees, the hashes that it has had, newest first."""
-    # The inner dicts serve as sets that keep their order.
-    by_path: dict[str, dict[str, None]] = defaultdict(dict)
-    for move in ref.moves():
-        if move.expired:
-            continue
-        with suppress(NotFoundError, DamageError):
-            for path, node in _members(ref.root, move):
-                if node.kind == "file" and node.size >= _LEAST_FILE_BYTES:
-                    by_path[path][node.hash] = None
-    return [list(hashes) for hashes in by_path.values()]
-
-
-def _members(root: Root, move: Move) -> Iterator[tuple[str, Node]]:
-    if move.hash and move.kind == "tree":
-        yield from objects.walk(root, move.hash)
-    elif move.node:
-        yield "", move.node
