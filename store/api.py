@@ -180,13 +180,14 @@ class Store:
     def ls(self, prefix: str = "", *, unnamed: bool = False) -> list[Entry]:
         """The head of each ref whose name starts with `prefix`; for a fork, each of its tips.
 
-        With `unnamed`, also what was put without a ref, whose `ref` is "/" and its hash.
+        A head that has expired is left out. With `unnamed`, it also lists what was put without a
+        ref, whose `ref` is "/" and its hash.
         """
         root = opening.open_store(self._root)
         heads: list[Entry] = []
         for ref in refs.each(root, prefix.removeprefix("ref:"), pins=unnamed):
             try:
-                tips_by_hash = {tip.hash: tip for tip in ref.tips() if tip.hash}
+                tips_by_hash = {tip.hash: tip for tip in ref.tips() if tip.hash and not tip.expired}
             except DamageError as error:
                 warnings.warn(str(error), DamageWarning, stacklevel=2)
             else:

@@ -69,13 +69,21 @@ def read_log(path: str) -> Iterator[Record | BadLine]:
 
 
 def last_move(path: str) -> tuple[Move | None, list[BadLine]]:
-    """A log's last valid move, and the damaged lines after it."""
+    """A log's last valid move, and the damaged lines after it.
+
+    The move is `expired` if this very log says so.
+    """
     bad_lines = []
+    expired = Spans()
     for item in read_log(path):
         if isinstance(item, BadLine):
             bad_lines.append(item)
+        elif item["op"] == "expire":
+            _add_spans(expired, item)
         elif item["op"] in MOVES:
-            return Move(item), bad_lines
+            move = Move(item)
+            move.expired = move in expired
+            return move, bad_lines
     return None, bad_lines
 
 

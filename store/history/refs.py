@@ -3,9 +3,10 @@
 `ref_logs` reads a ref's logs, `moving` works out its next record, and `listing` finds the logs.
 """
 
+import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from runstow.store.core import file_names, names
@@ -99,8 +100,9 @@ class Ref:
 
     def tips(self, despite_damage: bool = False) -> list[Move]:
         """The last moves that no other has seen, newest first. More than one is a fork."""
+        logs = self.logs()
         last_moves = []
-        for path in self.logs():
+        for path in logs:
             last, bad_lines = ref_logs.last_move(path)
             if bad_lines and not despite_damage:
                 name = shell_word(self.name)
@@ -110,7 +112,15 @@ class Ref:
                 )
             if last:
                 last_moves.append(last)
-        return ref_logs.tips_among(last_moves)
+        tips = ref_logs.tips_among(last_moves)
+        if len(logs) == 1:
+            return tips
+        # It is this store's own log that says whether a peer's entry has expired.
+        return [self._with_marks(tip) for tip in tips]
+
+    def _with_marks(self, tip: Move) -> Move:
+        """A tip as the history has it, with all that `keep` and `expire` records say of it."""
+        return next((move for move in self.moves() if move == tip), tip)
 
     def head(self) -> Move | None:
         """The move that holds now. Raises ConflictError if the sides of a fork differ."""
@@ -136,7 +146,7 @@ class Ref:
         expect: str | None = None,
         differs_in: Iterable[str] = (),
     ) -> bool:
-        """Add an entry, unless the head has that content, and the same fields `differs_in`.
+        """Add an entry, unless an unexpired head has that content and the fields `differs_in`.
 
         Returns whether it added one. With `expect`, the ref must hold a hash that starts so, or
         for "", nothing. The caller keeps gc away.
@@ -149,6 +159,8 @@ class Ref:
             next_move = moving.NextMove(op, self.logs(), self.path)
             head = next_move.head_if_same(node, fields, differs_in)
             if head:
+                head = self._with_marks(head)
+            if head and not (head.expired or head.released_by_peer):
                 self._confirm_head(log, op, head)
                 return False
             record = self._new_record(op)
@@ -173,22 +185,33 @@ class Ref:
     def _confirm_head(self, log: records.Appender, op: str, head: Move) -> None:
         """Make durable a head that already has the content of a move."""
         # Once a person has named what the agent stored, the agent must not expire it.
-        if op != "agent" and head.op == "agent" and not self._is_kept(head):
+        if op != "agent" and head.op == "agent" and not head.kept:
             log.append(self._new_record("keep") | {"of": {head.store: [[head.n, head.n]]}})
         else:
             log.sync()
 
-    def _is_kept(self, tip: Move) -> bool:
-        """A tip is read without the `keep` records, so this looks it up in the history."""
-        return next(move for move in self.moves() if move == tip).kept
-
     def expire(self, spans: Spans) -> None:
         """Record that these entries no longer keep their content."""
         with records.appending(self.root, self.path) as log:
-            for store, ranges in spans.ranges.items():
-                for start in range(0, len(ranges), _RANGES_PER_RECORD):
-                    some = ranges[start : start + _RANGES_PER_RECORD]
-                    log.append(self._new_record("expire") | {"of": {store: some}})
+            self._append_expiry(log, spans)
+
+    def expire_unless_kept(self, moves: Collection[Move]) -> list[Move]:
+        """Expire those that no person has named, even a moment ago, and return them."""
+        wanted = set(moves)
+        with records.appending(self.root, self.path) as log:
+            found = itertools.islice((move for move in self.moves() if move in wanted), len(wanted))
+            expiring = [move for move in found if not (move.kept or move.expired)]
+            spans = Spans()
+            for move in expiring:
+                spans.add(move.store, move.n, move.n)
+            self._append_expiry(log, spans)
+        return expiring
+
+    def _append_expiry(self, log: records.Appender, spans: Spans) -> None:
+        for store, ranges in spans.ranges.items():
+            for start in range(0, len(ranges), _RANGES_PER_RECORD):
+                some = ranges[start : start + _RANGES_PER_RECORD]
+                log.append(self._new_record("expire") | {"of": {store: some}})
 
     def void(self, lines: Iterable[BadLine]) -> None:
         """Record that these damaged lines have been dealt with."""
