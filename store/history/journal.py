@@ -29,6 +29,7 @@ class FileState(TypedDict):
     size: NotRequired[int]
     hash: NotRequired[str]
     target: NotRequired[str]
+    members: NotRequired[str]  # a folder that is moved into place whole: a signature of its files
 
 
 class Step(TypedDict):

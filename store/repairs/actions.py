@@ -48,4 +48,12 @@ class Recreate(NamedTuple):
     like: FileState
 
 
-Action = SetAside | Discard | Write | Edit | Recreate
+class Install(NamedTuple):
+    """Rename the durable `temp` to `path`. Only a file or a symlink can replace anything."""
+
+    path: str
+    temp: str
+    hash: str = ""  # of a file
+
+
+Action = SetAside | Discard | Write | Edit | Recreate | Install

@@ -71,7 +71,23 @@ def is_at(path: str, wanted: FileState | None) -> bool:
         return False
     if "hash" in wanted:
         return hash_file(path) == wanted["hash"]
+    if "members" in wanted:
+        return signature_of_members(path) == wanted["members"]
     return found["type"] != "file" or found["mtime_ns"] == wanted["mtime_ns"]
+
+
+def signature_of_members(folder: str) -> str:
+    """A short text that changes when a file at any depth in `folder` is written, comes or goes."""
+    members = []
+    todo = [""]
+    while todo:
+        inner = todo.pop()
+        status = os.lstat(folder + inner)
+        if stat.S_ISDIR(status.st_mode):
+            todo += [f"{inner}/{name}" for name in os.listdir(folder + inner) if not is_own(name)]
+        else:
+            members.append((inner, status.st_size, status.st_mtime_ns))
+    return blake3(ascii(sorted(members)).encode()).hexdigest(16)
 
 
 def set_attributes(target: int | str, like: FileState) -> None:

@@ -10,7 +10,7 @@ from runstow.store.core.batch import Batch
 from runstow.store.errors import InputError
 from runstow.store.history.journal import FileState, Step
 from runstow.store.repairs import file_states
-from runstow.store.repairs.actions import Action, Discard, Edit, Recreate, SetAside, Write
+from runstow.store.repairs.actions import Action, Discard, Edit, Install, Recreate, SetAside, Write
 from runstow.store.repairs.content import Content
 from runstow.store.repairs.file_states import (
     HELD_PREFIX,
@@ -65,6 +65,10 @@ class Preparation:
                 step = self._writing(action)
             case Edit():
                 step = self._editing(action)
+            case Install():
+                step = self._installing(action)
+            case Recreate() if status and action.like["type"] == "link":
+                step = self._installing(Install(path, self._link_temp(action)))
             case Recreate():
                 step = {"op": "recreate", "path": path, "before": None, "after": action.like}
         before = step["before"]
@@ -104,22 +108,47 @@ class Preparation:
         self.holds.add(before["hash"])
 
     def _writing(self, action: Write) -> Step:
-        path = action.path
-        before = state_of(path)
-        will_move = False
-        if before:
-            if before["type"] != "file":
-                raise InputError(f"{path} is not a regular file")
-            will_move = before["size"] > _LARGE_BYTES and self._content.can_adopt(path)
-            self._keep_old_bytes(path, before, will_move=will_move)
+        # Only an undo, which says what the file was like, puts one in a symlink's place.
+        if os.path.islink(action.path) and action.like is None:
+            raise InputError(f"{action.path} is not a regular file")
+        before, will_move = self._keep_replaced(action.path)
         temp = self._write_temp(action, before)
         after = existing_state_of(temp)
         if after["size"] <= _LARGE_BYTES:
             after["hash"] = hash_file(temp)
-        step: Step = {"op": "write", "path": path, "before": before, "after": after}
+        step: Step = {"op": "write", "path": action.path, "before": before, "after": after}
         step["temp"] = temp
         step["moved"] = will_move
         return step
+
+    def _installing(self, action: Install) -> Step:
+        before, will_move = self._keep_replaced(action.path)
+        after = existing_state_of(action.temp)
+        if after["type"] == "file":
+            after["hash"] = action.hash
+        elif after["type"] == "dir":
+            after["members"] = file_states.signature_of_members(action.temp)
+        step: Step = {"op": "write", "path": action.path, "before": before, "after": after}
+        step["temp"] = action.temp
+        step["moved"] = will_move
+        return step
+
+    def _keep_replaced(self, path: str) -> tuple[FileState | None, bool]:
+        """What is at `path`, and whether its step will move it into the store."""
+        before = state_of(path)
+        if before is None or before["type"] == "link":
+            return before, False
+        if before["type"] != "file":
+            raise InputError(f"{path} is not a regular file")
+        will_move = before["size"] > _LARGE_BYTES and self._content.can_adopt(path)
+        self._keep_old_bytes(path, before, will_move=will_move)
+        return before, will_move
+
+    def _link_temp(self, action: Recreate) -> str:
+        temp = f"{os.path.dirname(action.path)}/{REPAIR_TEMP}{disk.random_id()}"
+        self._temps.append(temp)
+        os.symlink(action.like["target"], temp)
+        return temp
 
     def _write_temp(self, action: Write, before: FileState | None) -> str:
         # An undo may bring back the file's own folder only after this.
