@@ -54,6 +54,17 @@ class Copier:
         """Copy a tree without its members."""
         self._send_all("trees", [Node("", "tree", digest)])
 
+    def copy_listings(self, nodes: Iterable[Node]) -> None:
+        """Copy these trees and the trees in them, without their files."""
+        level = {node.hash: node for node in nodes if node.type == "tree"}
+        for _ in range(trees.MAX_DEPTH + 1):
+            self._send_all("trees", list(level.values()))
+            arrived = [digest for digest in level if digest not in self.failed]
+            members = [node for digest in arrived for node in self._members_of(digest)]
+            level = {node.hash: node for node in members if node.type == "tree"}
+            if not level:
+                return
+
     def _walk(self, nodes: Iterable[Node]) -> tuple[list[Node], list[list[str]]]:
         """All files at or below `nodes`, and the hashes of the trees at each depth."""
         files: dict[str, Node] = {}

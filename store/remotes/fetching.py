@@ -3,6 +3,7 @@
 Most calls need nothing, so the modules that copy are imported only on first use.
 """
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from runstow.store.core import objects, opening
@@ -12,6 +13,7 @@ from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, NotFoundError
 
 if TYPE_CHECKING:
+    from runstow.store.remotes.content import Copier
     from runstow.store.remotes.endpoint import Endpoint
 
 
@@ -46,6 +48,25 @@ class Fetcher:
 
         transfer.pull_one_ref(self._root, self._remote(), name)
 
+    def fetch_refs(self, prefix: str, others: list[str]) -> None:
+        """Fetch the logs of all refs at or below `prefix`, and of `others`, which are above it."""
+        from runstow.store.remotes import transfer
+
+        transfer.pull_logs_around(self._root, self._remote(), prefix, others)
+
+    def has_file(self, digest: str) -> bool:
+        return self._remote().has("blobs", digest) or self._remote().has("packs", digest)
+
+    def fetch_all(self, nodes: Iterable[Node]) -> set[str]:
+        """Fetch many files or trees at once. Returns the hashes of those that did not arrive."""
+        copier = _copier(self._remote(), self._root)
+        copier.copy(nodes)
+        return set(copier.failed)
+
+    def fetch_listings(self, nodes: Iterable[Node]) -> None:
+        """Fetch the listings of these trees and of all trees in them, as far as there are any."""
+        _copier(self._remote(), self._root).copy_listings(nodes)
+
     def fetch(self, digest: str, members: bool) -> None:
         """Fetch a file or a tree's listing; with `members`, also all that is in the tree."""
         kind = objects.kind_of(self._root, digest)
@@ -71,13 +92,17 @@ class Fetcher:
             batch.commit()
 
 
-def _copy(remote: "Endpoint", root: Root, node: Node, *, members: bool) -> None:
-    """Copy one file or tree into `root`, and raise if it doesn't arrive."""
+def _copier(remote: "Endpoint", root: Root) -> "Copier":
     from runstow.store.remotes.content import Copier
     from runstow.store.remotes.results import Transferred
     from runstow.store.remotes.store_endpoint import StoreEndpoint
 
-    copier = Copier(remote, StoreEndpoint(root), Transferred())
+    return Copier(remote, StoreEndpoint(root), Transferred())
+
+
+def _copy(remote: "Endpoint", root: Root, node: Node, *, members: bool) -> None:
+    """Copy one file or tree into `root`, and raise if it doesn't arrive."""
+    copier = _copier(remote, root)
     if node.kind == "tree" and not members:
         copier.copy_listing(node.hash)
     else:

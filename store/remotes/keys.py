@@ -6,14 +6,14 @@ from runstow.store.system.paths import path_key
 
 # For each ref's key and each store's id, the time of that log's last record.
 Versions = dict[str, dict[str, str]]
-_KEY_CHARS = 200
+KEY_CHARS = 200
 
 
 def readable_key(name: str) -> str:
     """A name in characters that every back end takes. It keeps prefixes, and may collide."""
     if name.startswith("/"):
         name = f"_pins{name}"
-    return re.sub(r"[^A-Za-z0-9._=/-]|(?<![^/])\.", "_", name)[:_KEY_CHARS]
+    return re.sub(r"[^A-Za-z0-9._=/-]|(?<![^/])\.", "_", name)[:KEY_CHARS]
 
 
 def key_of(name: str) -> str:

@@ -1,5 +1,6 @@
 """push and pull."""
 
+import os
 import warnings
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ from runstow.store.errors import ConflictError, DamageError, RunstowError, descr
 from runstow.store.history.refs import Ref
 from runstow.store.remotes import choosing, connecting, known_stores, push_state, setting, urls
 from runstow.store.remotes.endpoint import Endpoint
-from runstow.store.remotes.keys import Versions, key_of
+from runstow.store.remotes.keys import KEY_CHARS, Versions, key_of, readable_key
 from runstow.store.remotes.log_copier import Content, LogCopier
 from runstow.store.remotes.results import Pushed, Transferred
 from runstow.store.remotes.setting import Setting
@@ -82,6 +83,27 @@ def pull_one_ref(root: Root, remote: Endpoint, name: str) -> None:
     _pull_logs(root, remote, theirs, name, refs_only=True)
 
 
+def pull_logs_around(root: Root, remote: Endpoint, name: str, others: list[str]) -> None:
+    """Fetch the logs at or below `name`, and those of `others`. A fork is no error here."""
+    prefix = os.path.commonprefix([name, *others])
+    other_keys = set(map(key_of, others))
+    below = readable_key(name)
+    below = below if len(below) == KEY_CHARS else f"{below}/"
+    theirs = {
+        key: times
+        for key, times in remote.versions(prefix).items()
+        if key.startswith(below) or key in other_keys
+    }
+    if not theirs:
+        return
+    _mark_as_partial(root)
+    local = StoreEndpoint(root)
+    copier = LogCopier(local, source=remote, target=local, prefix=prefix, content=Content.NONE)
+    problems = copier.run(theirs, local.versions(prefix)).problems
+    if problems:
+        raise DamageError(f"{remote.name}: {problems[0]}")
+
+
 def _pull_logs(
     root: Root, remote: Endpoint, theirs: Versions, prefix: str, *, refs_only: bool
 ) -> Transferred:
@@ -104,5 +126,7 @@ def _pull_logs(
 
 def _mark_as_partial(root: Root) -> None:
     """Leave the empty file that says that this store's refs may name content that it lacks."""
+    if os.path.exists(root.at("partial")):
+        return
     with disk.replacing(root.at("partial"), root.log_mode):
         pass
