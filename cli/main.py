@@ -21,6 +21,7 @@ _SECTIONS = {
     "Recover": {
         **dict.fromkeys(["recover", "finalize"], "recovery"),
         "run": "run",
+        "restore": "restore",
         **dict.fromkeys(["repairs", "undo"], "recovery"),
         "status": "status",
     },

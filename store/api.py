@@ -5,6 +5,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from runstow.store.packs.packer import Packed
     from runstow.store.remotes.fetching import Fetcher
     from runstow.store.remotes.results import Transferred
+    from runstow.store.restoring.results import Restored
 
 PathLike = str | os.PathLike[str]
 _T = TypeVar("_T")
@@ -144,6 +146,25 @@ class Store:
         target = os.fspath(destination)
         copy = functools.partial(export, self._root, node, target, overwrite=overwrite)
         return Path(self._fetching(copy, node))
+
+    def restore(
+        self,
+        name: str,
+        destination: PathLike | None = None,
+        *,
+        at: str | datetime | None = None,
+        force: bool = False,
+    ) -> "Restored":
+        """Bring back all at or below `name`, by default to where it was, verified and durable.
+
+        `at` is a time, such as "3h ago". Only with `force` is a file that differs replaced, as a
+        repair that `runstow undo` takes back.
+        """
+        from runstow.store.restoring import restorer
+
+        target = None if destination is None else os.fspath(destination)
+        when = at.isoformat(timespec="microseconds") if isinstance(at, datetime) else at
+        return restorer.restore(self._root, self._origin(), name, target, when, force=force)
 
     def show(self, spec: str, *, check: bool = False) -> dict[str, Any]:
         """What `show --json` prints. Only with `check` is more than the headers read."""

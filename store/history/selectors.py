@@ -59,6 +59,18 @@ def _is_equal(one: object, other: object) -> bool:
     return one == other and isinstance(one, bool) == isinstance(other, bool)
 
 
+def parse_time(text: str, clock: Clock) -> str:
+    """Like a selector of a time, for an option that takes nothing else."""
+    try:
+        return _parse_time(text, clock)
+    except CalendarError:
+        raise
+    except InputError:
+        raise InputError(
+            f"{text!r} is not a time; write it like '3h ago' or '2026-01-05 14:00'"
+        ) from None
+
+
 def _parse_time(selector: str, clock: Clock) -> str:
     """The latest time that an entry may have, written as records write it."""
     try:

@@ -27,6 +27,8 @@ SUPERVISED = 1 << 33
 # On a network filesystem, these files are locked in place of the directory.
 HOLD_FILE = ".runstow-hold"
 GATE_FILE = ".runstow-gate"
+# This names a job's folder, for a job that runs runstow itself, as a sweep does.
+HELD_VARIABLE = "RUNSTOW_HELD"
 # C's `struct flock`: the type, whence, start, length and pid of a lock.
 _FLOCK = struct.Struct("hhqqi4x")
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from runstow.store.errors import InputError
 
@@ -79,6 +80,14 @@ def count(number: int, noun: str) -> str:
     """A number with its noun, such as "1 file" or "1,200 entries"."""
     plural = noun[:-1] + "ies" if noun.endswith("ry") else noun + "s"
     return f"{number:,} {noun if number == 1 else plural}"
+
+
+def some_of(names: Sequence[str], limit: int = 3) -> str:
+    """The first few of many names, such as "a, b, c and 12 more"."""
+    text = ", ".join(names[:limit])
+    if len(names) > limit:
+        text += f" and {len(names) - limit:,} more"
+    return text
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,7 @@ from runstow.store.repository import Repository
 from runstow.store.system import holds, progress
 from runstow.watcher.agent.after_job import AfterJob
 from runstow.watcher.agent.beside_job import BesideJob
-from runstow.watcher.agent.job_recovery import HELD_VARIABLE, JobRecovery
+from runstow.watcher.agent.job_recovery import JobRecovery
 from runstow.watcher.agent.job_signals import JobSignals
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.settings import Config, Watch
@@ -89,7 +89,7 @@ class Job:
             supervision.callback(os.close, holds.supervise(self._folder))
 
     def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
-        environment = os.environ | {HELD_VARIABLE: self._folder}
+        environment = os.environ | {holds.HELD_VARIABLE: self._folder}
         try:
             child = subprocess.Popen(command, close_fds=False, env=environment)
         except OSError as error:

@@ -11,9 +11,6 @@ from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.settings import Mode, Watch
 
-# This names the job's folder, for a job that starts `runstow run` itself, as a sweep does.
-HELD_VARIABLE = "RUNSTOW_HELD"
-
 
 class JobRecovery:
     """Recovers a job's folder, and tells `say` of each outcome once. The caller holds its gate."""
@@ -32,7 +29,7 @@ class JobRecovery:
         self._say = say
         self._said: set[Outcome] = set()
         self._pass: Pass | None = None
-        outer_folder = os.environ.get(HELD_VARIABLE, "")
+        outer_folder = os.environ.get(holds.HELD_VARIABLE, "")
         self._mode = Mode(
             writer_gone=True,
             workers=threads.cores(),
