@@ -8,6 +8,7 @@ import threading
 import traceback
 import warnings
 
+import pytest
 from helpers import IS_LONG
 
 from runstow.store import RunstowError
@@ -15,10 +16,11 @@ from runstow.store.system import disk
 
 _CHANGES = """pwrite fsync rename link symlink unlink mkdir rmdir ftruncate truncate utime
     chmod fchmod chown posix_fallocate"""
-_KILLED, _UNREACHED, _CRASHED, _RAISED, _SURVIVED = range(70, 75)
+_ERRORS = ["ENOSPC", "EIO"]
+_KILLED, _UNREACHED, _CRASHED = range(70, 73)
 
 
-def _arm(point, fault, state):
+def _arm(point, fault, state, patch=setattr):
     counter, lock = itertools.count(), threading.Lock()
 
     def wrap(module, name, is_change=lambda *_: True):
@@ -40,7 +42,7 @@ def _arm(point, fault, state):
                 raise OSError(code := getattr(errno, fault), os.strerror(code))
             return real(*arguments, **more)
 
-        setattr(module, name, call)
+        patch(module, name, call)
 
     for name in _CHANGES.split():
         wrap(os, name)
@@ -50,35 +52,52 @@ def _arm(point, fault, state):
 
 
 def attempt(work, point, fault):
-    """Run `work` in a child. None if it never reached `point`; else whether it returned."""
+    """Run `work` with a fault. None if it never reached `point`; else whether it returned."""
+    if fault == "kill":
+        return _attempt_in_a_child(work, point)
+    # An error needs no fork, which would cost more in page faults than most work does in all.
+    state = {}
+    with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings(action="ignore"):
+        _arm(point, fault, state, patches.setattr)
+        try:
+            work()
+        except BaseException as error:
+            if state and isinstance(error, OSError | RunstowError):
+                return False
+            error.add_note(f"{fault} at step {point} gave an unclear error")
+            raise
+    return True if state else None
+
+
+def _attempt_in_a_child(work, point):
     with warnings.catch_warnings(action="ignore"):
         pid = os.fork()
     if pid == 0:
-        state, code = {}, _SURVIVED
         try:
-            _arm(point, fault, state)
+            _arm(point, "kill", {})
             work()
-        except (OSError, RunstowError):
-            code = _RAISED if state else _CRASHED
-            if not state:
-                traceback.print_exc()
         except BaseException:
             traceback.print_exc()
-            code = _CRASHED
-        os._exit(code if state or code == _CRASHED else _UNREACHED)
+            os._exit(_CRASHED)
+        os._exit(_UNREACHED)
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    assert code in (_KILLED, _UNREACHED, _RAISED, _SURVIVED), (
-        f"{fault} at step {point} gave an unclear error"
-    )
-    return None if code == _UNREACHED else code == _SURVIVED
+    assert code in (_KILLED, _UNREACHED), f"the work failed before its kill at step {point}"
+    return None if code == _UNREACHED else False
 
 
 def sweep(folder, prepare, work, check, kills_only=False):
-    """`check(returned)` follows each fault. The short form alternates the two errors."""
+    """`check(returned)` follows each fault.
+
+    The long form tries every fault at every step. The short form draws one for each step, and half
+    of them are kills.
+    """
+    chance = random.Random(os.environ["PYTEST_CURRENT_TEST"])
     tried = 0
     for point in itertools.count():
-        errors = ["ENOSPC", "EIO"] if IS_LONG else [("ENOSPC", "EIO")[point % 2]]
-        for fault in ["kill", *([] if kills_only else errors)]:
+        due = ["kill", *_ERRORS] if IS_LONG else [chance.choice(["kill", "kill", *_ERRORS])]
+        for fault in due:
+            if kills_only and fault != "kill":
+                continue
             for path in folder.iterdir():
                 disk.remove(str(path))
             prepare()
