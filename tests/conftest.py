@@ -4,6 +4,7 @@ from pathlib import Path
 
 import disks
 import pytest
+import servers
 
 from runstow.store import Store
 from runstow.store.system import disk
@@ -53,3 +54,19 @@ def image(request, in_memory, monkeypatch):
         made.kind = request.param
         monkeypatch.setenv("RUNSTOW_STORE", str(made.path / "store"))
         yield made
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    started = servers.Server(tmp_path_factory.mktemp("s3"))
+    started.start()
+    yield started
+    started.stop(patience=0)
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    """The URL of an empty remote on the S3 server."""
+    for name, value in servers.environment(server.port).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://bucket/{os.urandom(4).hex()}"

@@ -40,21 +40,6 @@ from runstow.store.system import progress, threads
 pytestmark = pytest.mark.xdist_group("s3")
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    started = servers.Server(tmp_path_factory.mktemp("s3"))
-    started.start()
-    yield started
-    started.stop(patience=0)
-
-
-@pytest.fixture
-def bucket(server, monkeypatch):
-    for name, value in servers.environment(server.port).items():
-        monkeypatch.setenv(name, value)
-    return f"s3://bucket/{os.urandom(4).hex()}"
-
-
 @pytest.fixture(params=["s3", "file"])
 def url(request, tmp_path):
     return (
