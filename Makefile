@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# One worker more than there are cores, because many tests wait for a server or an agent.
+PYTEST := $(BIN)/pytest -q -n $$(($$(nproc) + 1)) --maxprocesses 4
 
 .PHONY: demo test test-long lint bench
 
@@ -7,10 +9,10 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(PYTEST)
 
 test-long: .venv/installed-test
-	RUNSTOW_LONG=1 $(BIN)/pytest -q -n auto --maxprocesses 4
+	RUNSTOW_LONG=1 $(PYTEST)
 
 # mypy needs the torch extra installed too.
 lint: .venv/installed-lint
