@@ -7,7 +7,7 @@ import click
 
 from runstow.cli import options, output
 from runstow.cli.options import command, json_option, ref_argument
-from runstow.store.system.text import count, shell_word, show_size
+from runstow.store.system.text import count, shell_word, show_size, show_time
 
 
 @command(
@@ -31,7 +31,7 @@ def restore(name: str, destination: str | None, at: str | None, force: bool, as_
     if as_json:
         output.json_lines([dataclasses.asdict(result) | {"path": str(result.path)}])
     else:
-        as_of = f"{result.name} as of {output.local_time(result.time)}"
+        as_of = f"{result.name} as of {show_time(result.time)}"
         size = f"{count(result.files, 'file')}, {show_size(result.bytes)}"
         if not result.written and result.files:
             output.line(f"{result.path} already has {as_of} ({size})")

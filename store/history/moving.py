@@ -16,7 +16,7 @@ from runstow.store.system import disk
 class NextMove:
     """Where a new move would stand in a ref's history. Its maker holds the lock on `own_log`."""
 
-    def __init__(self, op: str, logs: list[str], own_log: str) -> None:
+    def __init__(self, logs: list[str], own_log: str, *, settles: bool) -> None:
         self._own_last: Move | None = None
         self._own_lost = 0
         self._has_damage = False
@@ -30,12 +30,10 @@ class NextMove:
             if path == own_log:
                 self._own_last = last
                 self._own_lost = len(bad_lines)
-        self._parents = self._choose_parents(op, ref_logs.tips_among(last_moves))
+        tips = ref_logs.tips_among(last_moves)
+        self._parents = tips if settles else self._own_side(tips)
 
-    def _choose_parents(self, op: str, tips: list[Move]) -> list[Move]:
-        # Only a person's tag or rm settles a fork; a put carries its own side on.
-        if op in ("tag", "rm"):
-            return tips
+    def _own_side(self, tips: list[Move]) -> list[Move]:
         if self._own_last and self._own_last in tips:
             return [self._own_last]
         return tips[:1]

@@ -145,18 +145,22 @@ class Ref:
         fields: Record,
         expect: str | None = None,
         differs_in: Iterable[str] = (),
+        *,
+        settles: bool = False,
     ) -> bool:
         """Add an entry, unless an unexpired head has that content and the fields `differs_in`.
 
         Returns whether it added one. With `expect`, the ref must hold a hash that starts so, or
-        for "", nothing. The caller keeps gc away.
+        for "", nothing. In a fork it carries its own side on, unless it `settles` the fork, as a
+        `tag` and an `rm` always do. The caller keeps gc away.
         """
         from runstow.store.history import moving
 
         with records.appending(self.root, self.path) as log:
             if expect is not None:
                 self._require_holding(expect)
-            next_move = moving.NextMove(op, self.logs(), self.path)
+            settles = settles or op in ("tag", "rm")
+            next_move = moving.NextMove(self.logs(), self.path, settles=settles)
             head = next_move.head_if_same(node, fields, differs_in)
             if head:
                 head = self._with_marks(head)

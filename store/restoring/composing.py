@@ -38,6 +38,7 @@ class Composition:
     givers: dict[str, Layer] = field(default_factory=dict)  # by path, for each file
     left_out: list[Layer] = field(default_factory=list)  # refs below the name that it lacks
     was_deleted: bool = False  # from the run around it, so an older snapshot of that is used
+    is_partial: bool = False  # the listing has been cut down to some paths
 
     @property
     def is_folder(self) -> bool:
@@ -75,8 +76,7 @@ def compose(
     artifacts = entries.artifacts()
 
     composer = _Composer(root, name, remote)
-    # A run's own snapshot is what a job resumes from, whatever the clocks of other runs say.
-    composer.add_all(_newest_first(within + around, first=chosen))
+    composer.add_all(_newest_first(within + around))
     composer.add_all(_newest_first(artifacts))
     if not composer.result.listing:
         last_seen = [layer for history in histories for layer in composer.first_with_name(history)]
@@ -97,11 +97,8 @@ def _first(history: Iterator[Snapshot]) -> list[Snapshot]:
     return [newest] if newest else []
 
 
-def _newest_first(found: list[Layer], first: Snapshot | None = None) -> list[Layer]:
-    def order(layer: Layer) -> tuple[bool, str]:
-        return first is not None and layer.snapshot is first, layer.time
-
-    return sorted(found, key=order, reverse=True)
+def _newest_first(found: list[Layer]) -> list[Layer]:
+    return sorted(found, key=lambda layer: layer.time, reverse=True)
 
 
 def _is_worth_naming(layer: Layer, result: Composition) -> bool:

@@ -5,7 +5,6 @@ import os
 import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
 from pathlib import Path
 
 from runstow.store.core import names, objects, opening
@@ -21,7 +20,7 @@ from runstow.store.restoring.placing import Placer, Wanted
 from runstow.store.restoring.results import Restored
 from runstow.store.system import disk, holds
 from runstow.store.system.paths import is_within, upwards
-from runstow.store.system.text import count, shell_word, some_of
+from runstow.store.system.text import count, shell_word, show_time, some_of
 
 _MAX_ALTERNATIVES_TRIED = 20
 _SECONDS_FOR_GATE = 30
@@ -81,17 +80,12 @@ def _nothing_to_restore(root: Root, name: str, until: str) -> NotFoundError:
     if until:
         log = f"runstow log {shell_word(name)}"
         return NotFoundError(
-            f"nothing was stored at or below {name} by {shown(until)}; see `{log}`"
+            f"nothing was stored at or below {name} by {show_time(until)}; see `{log}`"
         )
     hint = "`runstow ls` lists the refs"
     if next(snapshots.refs_of(root, name)[0].moves(), None):
         hint = f"`runstow log {shell_word(name)}` shows what that ref has held, and `get` copies it"
     return NotFoundError(f"no run, folder or file is stored as {name!r}; {hint}")
-
-
-def shown(time: str) -> str:
-    """A record's time as `log` prints it."""
-    return datetime.fromisoformat(time).astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
 class Restorer:
@@ -140,6 +134,8 @@ class Restorer:
         return result
 
     def _note_runs(self, composition: Composition, path: str) -> None:
+        if composition.is_partial:
+            return
         for layer in composition.layers:
             if layer.snapshot and is_within(layer.name, self._name):
                 folder = layers.joined(path, layers.relative(layer.name, self._name))
@@ -148,7 +144,7 @@ class Restorer:
     def _not_whole(self, layer: Layer, path: str) -> NotFoundError:
         """The error for content that is nowhere, with the nearest snapshot that can be had."""
         where = "neither in the store nor on its remote" if self._remote else "not in the store"
-        what = f"{layer.move.ref} of {shown(layer.time)}"
+        what = f"{layer.move.ref} of {show_time(layer.time)}"
         is_expired = layers.is_released(layer.move)
         if is_expired:
             text = f"nothing was restored, because {what} has expired"
@@ -157,7 +153,7 @@ class Restorer:
         nearest = self._nearest_whole(layer) if layer.snapshot else None
         if nearest:
             command = f"runstow restore {shell_word(self._name)} --at {nearest.time}"
-            text += f"; the nearest whole snapshot is of {shown(nearest.time)}: `{command}`"
+            text += f"; the nearest whole snapshot is of {show_time(nearest.time)}: `{command}`"
         elif not is_expired:
             text += "; `runstow verify` says what is lost"
         return ExpiredError(text) if is_expired else NotFoundError(text)
@@ -198,7 +194,7 @@ def _hashes_in(listing: Listing) -> set[str]:
 def _notes_on(composition: Composition, path: str) -> Iterator[str]:
     name = composition.name
     if composition.was_deleted:
-        time = shown(composition.layers[0].time)
+        time = show_time(composition.layers[0].time)
         yield f"the newest snapshot no longer has {name}, so this is as it was stored at {time}"
     from_refs = [
         layer.name

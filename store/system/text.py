@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from datetime import datetime
 
 from runstow.store.errors import InputError
 
@@ -74,6 +75,13 @@ def show_size(size_bytes: float) -> str:
         if size_bytes >= 1000**power:
             return f"{size_bytes / 1000**power:.1f} {unit}"
     return f"{size_bytes:.0f} B"
+
+
+def show_time(moment: datetime | str) -> str:
+    """A time, perhaps as records write it, in the local zone."""
+    if isinstance(moment, str):
+        moment = datetime.fromisoformat(moment)
+    return moment.astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
 def count(number: int, noun: str) -> str:
