@@ -1,18 +1,22 @@
 """Every filesystem step of each operation fails, and separately dies."""
 
+import contextlib
+import itertools
 import os
 import shutil
 
 import faults
 import numpy as np
 import pytest
-from helpers import contents, entries, left, put, read, recover, undo, write
+from helpers import IS_LONG, age, contents, entries, left, put, read, recover, undo, write
 from safetensors.numpy import save
 from scenes import NPZ, WRECKS
+from stored_runs import attributes, snapshot
 
 from runstow.store import NotFoundError, Store
 from runstow.store.core import opening
 from runstow.store.repairs.file_states import HELD_PREFIX
+from runstow.store.restoring import staging
 from runstow.store.system import disk
 
 
@@ -133,6 +137,90 @@ def test_pull(scene, in_memory):
         assert [read(Store(), f"r@{{{n}}}//w.safetensors") for n in (1, 0)] == snapshots
 
     scene(lambda: Store().pull(source.path), check)
+
+
+def _stored_run(run):
+    write(run / "checkpoint-1/weights", "one")
+    write(run / "config.json", "{}")
+    write(run / "train.log", "a\n").chmod(0o640)
+    (run / "latest").symlink_to("checkpoint-1")
+    age(run)
+    snapshot(run, "run")
+    return contents(run), attributes(run)
+
+
+def _assert_whole_or_marked(run, *states):
+    """A directory that is between two states must say so, or it would get a snapshot."""
+    found = contents(run)
+    assert found in states or staging.NAME in found
+
+
+def test_restore(scene, in_memory):
+    wanted, wanted_attributes = _stored_run(run := in_memory / "run")
+    shutil.rmtree(run)
+    os.rename(in_memory / "store", hub := in_memory / "hub")
+    Store().init()
+
+    def restore():
+        Store(remote=str(hub)).restore("run")
+
+    def check(returned):
+        _assert_whole_or_marked(run, wanted, *([] if returned else [{}]))
+        assert all(data == wanted[name] for name, data in _visible(run).items())
+        restore()
+        found = attributes(run)
+        assert contents(run) == wanted
+        assert {name: found[name] for name in wanted} == {n: wanted_attributes[n] for n in wanted}
+        _assert_sound_and_tidy()
+
+    scene(restore, check)
+
+
+@pytest.mark.parametrize("first", range(3 if IS_LONG else 1))
+def test_forced_restore(scene, in_memory, first):
+    sequels = itertools.islice(itertools.cycle(["restore", "recover", "undo"]), first, None)
+    wanted, _ = _stored_run(run := in_memory / "run")
+    shutil.rmtree(run / "checkpoint-1")
+    write(run / "config.json", '{"edited": 1}')
+    (run / "train.log").unlink()
+    write(run / "train.log/inner", "in the way")
+    (run / "latest").unlink()
+    (run / "latest").symlink_to("nowhere")
+    old = contents(run)
+
+    def restore():
+        Store().restore("run", force=True)
+
+    def check(returned):
+        _assert_whole_or_marked(run, wanted, *([] if returned else [old]))
+        Store().gc(grace=0)
+        then = next(sequels)
+        if then == "recover":
+            _repair(run)
+        if then != "undo":
+            restore()
+            assert contents(run) == wanted
+        with contextlib.suppress(NotFoundError):  # It was stopped before it changed anything.
+            undo(run)
+            assert "begun" not in disk.list_names(f"{run}/{staging.NAME}")
+        assert _visible(run) == old
+
+    scene(restore, check)
+
+
+def test_undo_of_a_restore(scene, in_memory):
+    _stored_run(run := in_memory / "run")
+    shutil.rmtree(run / "checkpoint-1")
+    (run / "latest").unlink()
+    (run / "latest").symlink_to("nowhere")
+    old = contents(run)
+    Store().restore("run", force=True)
+
+    def check(returned):
+        _undo_all(run)
+        assert _visible(run) == old
+
+    scene(lambda: undo(run), check)
 
 
 def _visible(run):

@@ -6,8 +6,9 @@ import shutil
 import faults
 import pytest
 import scenes
-from helpers import cli, contents, entries, left, put, read, recover, undo, write
+from helpers import age, cli, contents, entries, left, put, read, recover, undo, write
 from scenes import NPZ, WRECKS
+from stored_runs import attributes, snapshot
 
 from runstow.store import Store
 from runstow.store.core import opening
@@ -64,6 +65,35 @@ def test_a_repair_survives_a_power_cut(image, tmp_path, wreck):
     faults.power_cuts(
         image, lambda: WRECKS[wreck](run), lambda: recover(run, writer_gone=True), check
     )
+
+
+@pytest.mark.parametrize("is_forced", [False, True])
+def test_a_restore_survives_a_power_cut(image, tmp_path, is_forced):
+    model, run = tmp_path / "model", image.path / "runs/run"
+    write(model / "checkpoint-1/weights", os.urandom(1_200_000))
+    write(model / "config.json", "{}")
+    (model / "latest").symlink_to("checkpoint-1")
+    age(model)
+
+    def prepare():
+        snapshot(model, "run")
+        if is_forced:
+            write(run / "config.json", "mine")
+
+    def restore():
+        Store().restore("run", run, force=is_forced)
+
+    def check(returned):
+        if returned:
+            assert attributes(run) == attributes(model) or is_forced
+        else:
+            restore()
+        assert contents(run) == contents(model) and Store().verify().is_sound
+        if is_forced:
+            undo(run)
+            assert contents(run) == {"config.json": b"mine"}
+
+    faults.power_cuts(image, prepare, restore, check)
 
 
 def test_pack_and_gc_survive_a_power_cut(image):

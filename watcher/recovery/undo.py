@@ -4,8 +4,9 @@ import functools
 import os
 from collections.abc import Iterator
 
+from runstow.store import resuming
 from runstow.store.errors import ConflictError, ExpiredError, NotFoundError
-from runstow.store.repairs import file_states
+from runstow.store.repairs import file_states, steps
 from runstow.store.repairs.actions import Action, Edit, Recreate, SetAside, Write
 from runstow.store.repairs.file_states import Checked, is_at
 from runstow.store.repository import Repository, Step
@@ -42,6 +43,7 @@ def undo(repository: Repository, folder: str, repair_id: str | None = None) -> I
         chosen = _with_id(history, folder, repair_id, begun)
     yield from undoer.take_back(chosen, history)
     for path in {repair.record["dir"] for repair in chosen}:
+        resuming.drop_undone_restore(repository, path, chosen[0].record["pass"])
         _update_status(repository, path)
 
 
@@ -97,10 +99,15 @@ class _Undoer:
 
     def finish_interrupted(self, history: list[Repair]) -> Iterator[Outcome]:
         for repair in history:
-            if repair.state == "pending" and repair.is_undo:
-                with holds.gate(repair.record["dir"]), self._own_changes.noting():
-                    if self._executor.resume(repair):
-                        yield _outcome_of(repair)
+            if repair.state != "pending" or not os.path.isdir(repair.record["dir"]):
+                continue
+            with holds.gate(repair.record["dir"]), self._own_changes.noting():
+                if not repair.is_undo:
+                    # A file on its way into the store would seem to be in neither place.
+                    for step in repair.steps:
+                        steps.release_held(self._content, step)
+                elif self._executor.resume(repair):
+                    yield _outcome_of(repair)
 
     def take_back(self, chosen: list[Repair], history: list[Repair]) -> Iterator[Outcome]:
         """All are checked before any is undone. Both lists are newest first."""
