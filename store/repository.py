@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from runstow.store import api
 from runstow.store.api import Store
 from runstow.store.core import locking, names, opening, reserve
-from runstow.store.core.batch import Batch
+from runstow.store.core.batch import Batch, CollectedError
 from runstow.store.core.caches import Cache
 from runstow.store.core.checksums import Record
 from runstow.store.core.ingest import ChangedError, Member, Plan
@@ -22,14 +22,17 @@ from runstow.store.history import (
     publishing,
     refs,
     restores,
+    snapshot_draft,
     snapshots,
 )
+from runstow.store.history.checkpoint_names import Checkpoint
 from runstow.store.history.entry import Move
 from runstow.store.history.journal import Begin, End, FileState, Journal, Step, repairs_in
 from runstow.store.history.publishing import NewEntry, Published
 from runstow.store.history.refs import Ref
 from runstow.store.history.refs import note as entry_fields
-from runstow.store.history.snapshots import Item, Listing, Snapshot
+from runstow.store.history.snapshot_draft import Draft
+from runstow.store.history.snapshots import Item, Listing, Scope, Snapshot, SnapshotField
 from runstow.store.repairs.content import Content
 from runstow.store.system import disk, locks
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
@@ -39,7 +42,10 @@ __all__ = [
     "Begin",
     "Cache",
     "ChangedError",
+    "Checkpoint",
+    "CollectedError",
     "Content",
+    "Draft",
     "End",
     "FileState",
     "Item",
@@ -54,7 +60,9 @@ __all__ = [
     "Record",
     "Ref",
     "Repository",
+    "Scope",
     "Snapshot",
+    "SnapshotField",
     "Step",
     "checkpoint_names",
     "entry_fields",
@@ -112,6 +120,17 @@ class Repository:
     def base_of(self, run: str, folder: str) -> Snapshot | None:
         """The snapshot that `folder` carries on from."""
         return restores.base_of(self._root, run, folder)
+
+    def note_base(self, folder: str, snapshot: Snapshot) -> None:
+        """Remember that `folder` has what `snapshot` has, though it was not taken there."""
+        restores.note(self._root, folder, snapshot)
+
+    def snapshot_refs(self, run: str) -> tuple[Ref, Ref]:
+        """The ref of a run's own name, and the spare one."""
+        return snapshots.refs_of(self._root, run)
+
+    def drafting(self, margin_bytes: int) -> AbstractContextManager[Draft]:
+        return snapshot_draft.drafting(self._root, margin_bytes)
 
     def publish(
         self,

@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Self
 
@@ -65,6 +65,13 @@ class Batch(ExitStack):
     def stage(self, area: str, digest: str, temp: str) -> None:
         """Have the commit rename the finished file `temp` into the store."""
         self._staged[area][digest] = temp
+
+    def keep_only_blobs(self, wanted: Container[str]) -> None:
+        """Discard the other blobs that were staged, and no longer count on the others."""
+        staged = self._staged["blobs"]
+        for digest in [digest for digest in staged if digest not in wanted]:
+            os.unlink(staged.pop(digest))
+        self._present["blobs"] = {digest for digest in self._present["blobs"] if digest in wanted}
 
     def _has(self, kind: str, digest: str) -> bool:
         """Whether the object needs no writing. If the store has it intact, it is counted on."""

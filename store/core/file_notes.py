@@ -71,6 +71,11 @@ def read(root: Root, path: str) -> Notes:
     return {name: Note._make(row) for name, row in _read_rows(root, path).items()}
 
 
+def read_one(root: Root, path: str, name: str) -> Note | None:
+    row = _read_rows(root, path).get(name)
+    return Note._make(row) if row else None
+
+
 def write(root: Root, path: str, notes: Notes) -> None:
     _cache(root).write({"path": path, "files": notes}, path_key(path))
 
@@ -79,11 +84,9 @@ def hash_when_stored(root: Root, path: str, status: os.stat_result) -> str | Non
     """The hash of `path` when it was stored with this inode, size and mtime, if it ever was."""
     folder, name = os.path.split(path)
     for stored_path in (path, folder):
-        row = _read_rows(root, stored_path).get(name)
-        if row:
-            note = Note._make(row)
-            if note.describes_but_for_ctime(status):
-                return note.hash
+        note = read_one(root, stored_path, name)
+        if note and note.describes_but_for_ctime(status):
+            return note.hash
     return None
 
 

@@ -22,6 +22,8 @@ _SECOND_NS = 10**9
 _TICK_NS = 12_000_000  # File times follow the kernel's tick, which is 10 ms at the most.
 _OWN_THREAD_BYTES = 16 << 20
 _MAX_THREADS = 4
+# From this size on, a second look-up in the notes costs less than a second reading.
+_WORTH_LOOKING_UP_BYTES = 1 << 20
 _T = TypeVar("_T")
 
 
@@ -49,7 +51,7 @@ class Intake:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._root = batch.root
-        self._changed_notes: list[tuple[str, Notes]] = []
+        self._changed_notes: dict[str, Notes] = {}
         self._worth_naming: list[Node] = []
         self.outward_links: list[str] = []
 
@@ -61,10 +63,46 @@ class Intake:
             return self._add_folder(path, plan, depth=0)
         old_notes = file_notes.read(self._root, path)
         notes = dict(old_notes)
-        node = self._add_file(path, os.path.basename(path), plan, notes)
+        folder, name = os.path.split(path)
+        self._borrow_note(notes, name, plan, noted_under=folder)
+        node = self._add_file(path, name, plan, notes)
         if notes != old_notes:
-            self._changed_notes.append((path, notes))
+            self._changed_notes[path] = notes
         return node
+
+    def add_unchanged_files(self, folder: str, members: Mapping[str, Member]) -> dict[str, Node]:
+        """Add files of one folder, but for those that have changed or gone, or can't be read.
+
+        A later call does not read them again.
+        """
+        old_notes = self._changed_notes.get(folder) or file_notes.read(self._root, folder)
+        notes = {name: old_notes[name] for name in disk.list_names(folder) if name in old_notes}
+
+        def add(name: str) -> Node | None:
+            path = f"{folder}/{name}"
+            self._borrow_note(notes, name, members[name], noted_under=path)
+            try:
+                return self._add_file(path, name, members[name], notes)
+            except (ChangedError, FileNotFoundError, PermissionError):
+                return None
+
+        large = {name for name in members if members[name].status.st_size > _OWN_THREAD_BYTES}
+        nodes = [add(name) for name in members if name not in large]
+        nodes += threads.in_parallel(add, large, _workers_for(len(large)))
+        if notes != old_notes:
+            self._changed_notes[folder] = notes
+        return {node.name: node for node in nodes if node}
+
+    def _borrow_note(self, notes: Notes, name: str, member: Member, noted_under: str) -> None:
+        """A file may have been read by itself and now with its folder, or the other way round."""
+        status = member.status
+        if status.st_size < _WORTH_LOOKING_UP_BYTES:
+            return
+        if name in notes and notes[name].describes(status):
+            return
+        note = file_notes.read_one(self._root, noted_under, name)
+        if note and note.describes(status):
+            notes[name] = note
 
     def _add_folder(self, path: str, plan: Plan | None, depth: int) -> Node:
         trees.check_depth(path, depth)
@@ -94,15 +132,14 @@ class Intake:
                 nodes.append(self._add_file(child, name, member, notes))
         nodes += self._add_large_files(path, large, notes)
         if notes != old_notes:
-            self._changed_notes.append((path, notes))
+            self._changed_notes[path] = notes
         return self._batch.add_tree(os.path.basename(path), nodes)
 
     def _add_large_files(self, folder: str, members: dict[str, Member], notes: Notes) -> list[Node]:
         def add(name: str) -> Node:
             return self._add_file(f"{folder}/{name}", name, members[name], notes)
 
-        workers = min(len(members), 2 * threads.cores(), _MAX_THREADS)
-        return list(threads.in_parallel(add, members, workers))
+        return list(threads.in_parallel(add, members, _workers_for(len(members))))
 
     def _add_file(self, path: str, name: str, member: Member, notes: Notes) -> Node:
         """Add one file, and bring its note in `notes` up to date."""
@@ -114,6 +151,8 @@ class Intake:
         size = status.st_size if length is None else length
         note = notes.get(name)
         if note and size == status.st_size and note.describes(status):
+            if note.fingerprint is None:  # This batch has it already.
+                return Node(name, kind, note.hash, size)
             confirmed = self._confirm_blob(note)
             if confirmed:
                 notes[name] = confirmed
@@ -177,7 +216,7 @@ class Intake:
 
     def remember(self) -> None:
         """After the commit, note what was read, so that it isn't read again."""
-        for path, notes in self._changed_notes:
+        for path, notes in self._changed_notes.items():
             for name, note in notes.items():
                 if note.fingerprint is None:
                     fingerprint = objects.fingerprint(self._root, note.hash) or 0
@@ -185,6 +224,10 @@ class Intake:
             file_notes.write(self._root, path, notes)
         for node in self._worth_naming:
             file_names.note_name(self._root, node)
+
+
+def _workers_for(large_files: int) -> int:
+    return min(large_files, 2 * threads.cores(), _MAX_THREADS)
 
 
 def not_a_regular_file(path: object) -> InputError:

@@ -38,7 +38,14 @@ _OTHER_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".wav", ".mp3", ".flac", ".mp4"),
 )
 # A folder with one of these is a checkpoint, whatever its own name is.
-_MARKER = re.compile(r"_CHECKPOINT_METADATA|commit_success\.txt|random_states_[0-9]+\.pkl")
+_MARKER = re.compile(
+    r"""
+    _CHECKPOINT_METADATA | commit_success\.txt    # Orbax
+    | random_states_[0-9]+\.pkl                   # accelerate
+    | \.metadata                                  # torch.distributed.checkpoint
+    """,
+    re.VERBOSE,
+)
 
 
 class Checkpoint(NamedTuple):

@@ -52,7 +52,7 @@ def publish(
     guard = None
     if margin_bytes is not None:
         guard = functools.partial(disk.require_space, root.path, margin_bytes=margin_bytes)
-    return ingest.take(root, path, functools.partial(_add_entry, root, entry), plan, guard)
+    return ingest.take(root, path, functools.partial(add_entry, root, entry), plan, guard)
 
 
 def publish_built(root: Root, build: Callable[[Batch], Node], entry: NewEntry) -> Published:
@@ -60,11 +60,11 @@ def publish_built(root: Root, build: Callable[[Batch], Node], entry: NewEntry) -
     with Batch(opening.create(root)) as batch:
         node = build(batch)
         with batch.committed():
-            return _add_entry(root, entry, node)
+            return add_entry(root, entry, node)
 
 
-def _add_entry(root: Root, entry: NewEntry, node: Node) -> Published:
-    """The caller keeps gc away."""
+def add_entry(root: Root, entry: NewEntry, node: Node) -> Published:
+    """Give durable content its entry. The caller keeps gc away."""
     node = node._replace(name=entry.name or node.name)
     ref = entry.ref or Ref.pin(root, node.hash)
     move = functools.partial(ref.move, entry.op, node, entry.fields, differs_in=entry.differs_in)

@@ -79,6 +79,22 @@ def damage(path: str) -> str | None:
     return None
 
 
+def is_sound(path: str) -> bool | None:
+    """Whether a file of any name is whole, going by its first bytes. None if they don't tell.
+
+    Only headers are read. They show a file that was cut short, and not one with a flipped bit.
+    """
+    try:
+        with open_file(path) as source:
+            start = source.read(0, min(4, source.size))
+            is_known = read(source) is not None or start == zips.LOCAL_MAGIC
+    except FormatError:
+        return False
+    except UnsupportedError:
+        return None
+    return True if is_known else None
+
+
 def _could_be_zip(source: Source) -> bool:
     """Whether the file starts like a zip, or like one that a crash cut short or left as zeros."""
     start = source.read(0, min(8, source.size))
