@@ -53,6 +53,7 @@ class Mode:
     inside: str = ""  # the folder held by the job that started this process; that hold is ignored
     job_folder: str = ""  # under `run`, its DIR
     job_succeeded: bool = False  # `run` has just seen the job exit with 0, unsignalled
+    job_killed_at: float | None = None  # when `run` saw a signal end it, in seconds since 1970
 
 
 @dataclass(frozen=True)

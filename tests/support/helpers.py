@@ -17,6 +17,7 @@ from runstow.store.repository import Repository
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.watcher import watches
 from runstow.watcher.agent.reports import AgentReports
+from runstow.watcher.recovery.outcomes import SNAPSHOT
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.recovery.undo import undo as _undo
 from runstow.watcher.settings import Mode
@@ -112,6 +113,15 @@ def recover(folder, store=None, watch=None, clock=SYSTEM_CLOCK, **mode):
 
 def left(outcomes):
     return [outcome for outcome in outcomes if outcome.is_left]
+
+
+def without_snapshots(outcomes):
+    return [outcome for outcome in outcomes if outcome.rule != SNAPSHOT]
+
+
+def artifacts(store):
+    """The heads that are not snapshots."""
+    return [entry for entry in store.ls() if "snapshot" not in entry.to_json()]
 
 
 def undo(folder, store=None, repair_id=None):

@@ -10,7 +10,7 @@ from runstow.store.errors import RunstowError, describe
 from runstow.store.repository import Repository
 from runstow.store.system import holds, progress
 from runstow.store.system.text import shell_word
-from runstow.watcher.agent.job_recovery import JobRecovery
+from runstow.watcher.agent.job_recovery import JobEnd, JobRecovery
 from runstow.watcher.agent.job_signals import JobSignals
 from runstow.watcher.agent.maintenance import Maintenance
 from runstow.watcher.recovery.liveness import Judge
@@ -70,12 +70,10 @@ class AfterJob:
         """Whether the directory is still held, and no other rank's `run` will store after this."""
         return holds.is_held(self._folder) and not holds.is_held(self._folder, holds.SUPERVISED)
 
-    def finish(self, *, job_succeeded: bool) -> None:
+    def finish(self, end: JobEnd) -> None:
         """Recover, store and push, unless a second signal comes first."""
         # The work has a thread, because nothing can interrupt a request to a remote.
-        worker = threading.Thread(
-            target=self._work, kwargs={"job_succeeded": job_succeeded}, daemon=True
-        )
+        worker = threading.Thread(target=self._work, args=[end], daemon=True)
         worker.start()
         self._wait_until_done_or_signalled_again(worker)
         worker.join(_SECONDS_AFTER_SECOND_SIGNAL)
@@ -97,11 +95,11 @@ class AfterJob:
         if self._must_stop:
             raise progress.Stopped
 
-    def _work(self, *, job_succeeded: bool) -> None:
+    def _work(self, end: JobEnd) -> None:
         try:
             with suppress(progress.Stopped), progress.listening(self._stop_if_asked):
                 with holds.gate(self._folder):
-                    self._recovery.after_job(job_succeeded=job_succeeded)
+                    self._recovery.after_job(end)
                 self._is_all_stored = True
                 Maintenance(self._repository, self._config).wind_up()
         except (OSError, RunstowError) as error:

@@ -57,7 +57,8 @@ class BesideJob:
             self._selector.close()
 
     def _watch(self) -> None:
-        mode = Mode(repair=False, unattended=True, min_free=self._config.min_free)
+        min_free = self._config.min_free
+        mode = Mode(repair=False, unattended=True, min_free=min_free, job_folder=self._folder)
         # Of several ranks in one directory, one stores. Another takes over when it ends.
         with (
             self._repository.create().lock(f"run-{path_key(self._folder)}"),

@@ -11,7 +11,7 @@ from runstow.store.repository import Repository
 from runstow.store.system import holds, progress
 from runstow.watcher.agent.after_job import AfterJob
 from runstow.watcher.agent.beside_job import BesideJob
-from runstow.watcher.agent.job_recovery import JobRecovery
+from runstow.watcher.agent.job_recovery import JobEnd, JobRecovery
 from runstow.watcher.agent.job_signals import JobSignals
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.settings import Config, Watch
@@ -19,6 +19,7 @@ from runstow.watcher.settings import Config, Watch
 # These are the statuses that a shell gives.
 _NOT_EXECUTABLE = 126
 _NOT_FOUND = 127
+_SIGNALLED = 128  # plus the signal's number
 # After a request to end, time is short, so the storing beside the job gets only this long to stop.
 _SECONDS_TO_STOP_STORING = 1
 
@@ -68,11 +69,17 @@ class Job:
                 child = self._start(command)
             beside = BesideJob(self._repository, self._folder, self._config)
             status = _wait_for(child)
+            end = self._end_of(status)
         if signals.ended_by:
             self._after.wait_for_strays()
         beside.stop(_SECONDS_TO_STOP_STORING if signals.ended_by else None)
-        self._after.finish(job_succeeded=status == 0 and not signals.ended_by)
+        self._after.finish(end)
         return status
+
+    def _end_of(self, status: int) -> JobEnd:
+        was_killed = status < 0 or status > _SIGNALLED
+        killed_at = self._repository.clock.now() if was_killed else None
+        return JobEnd(succeeded=status == 0 and not self._signals.ended_by, killed_at=killed_at)
 
     def _recover_and_hold(self, hold: ExitStack, supervision: ExitStack, *, force: bool) -> None:
         """Recover the folder, unless another rank has. Then mark it as held and as supervised.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 from runstow.store.errors import ConflictError
 from runstow.store.repository import Repository
@@ -10,6 +11,13 @@ from runstow.store.system import holds, threads
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.settings import Mode, Watch
+
+
+class JobEnd(NamedTuple):
+    """How a job ended."""
+
+    succeeded: bool
+    killed_at: float | None  # in seconds since 1970, if a signal ended it
 
 
 class JobRecovery:
@@ -47,9 +55,9 @@ class JobRecovery:
                     f" {outcome.text}); --force starts it anyway"
                 )
 
-    def after_job(self, *, job_succeeded: bool) -> None:
+    def after_job(self, end: JobEnd) -> None:
         """Repair and store."""
-        self._recover(replace(self._mode, job_succeeded=job_succeeded))
+        self._recover(replace(self._mode, job_succeeded=end.succeeded, job_killed_at=end.killed_at))
 
     def unstored(self) -> list[str]:
         """The artifacts that a pass which is running, or was stopped, has not got to."""

@@ -16,6 +16,7 @@ from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass, Visit
 from runstow.watcher.recovery.quiet import QuietTimer
+from runstow.watcher.recovery.snapshots.timer import SnapshotTimer
 from runstow.watcher.settings import Mode, Watch
 
 log = logging.getLogger("runstow")
@@ -62,6 +63,7 @@ class Scheduler:
         self._copies = copies
         self._wake = wake
         self._timer = QuietTimer(self._clock)
+        self._snapshot_timer = SnapshotTimer(self._clock, watch)
         self._hints = self._new_hints()
 
         self._known: dict[str, DirectoryState] = {}
@@ -223,7 +225,13 @@ class Scheduler:
         self._scan_not_before = now + max(_LEAST_SECONDS_BETWEEN_SCANS, cost_seconds / _BUSY_SHARE)
 
     def _new_pass(self) -> Pass:
-        return Pass(self._repository, self.watch, self._mode, timer=self._timer)
+        return Pass(
+            self._repository,
+            self.watch,
+            self._mode,
+            timer=self._timer,
+            snapshot_timer=self._snapshot_timer,
+        )
 
     def _visit(self, recovery: Pass, found: RunDirectory | Outcome, cpu_seconds: float) -> None:
         """Deal with a directory, or with its error. Listing it took `cpu_seconds`."""
@@ -290,6 +298,7 @@ class Scheduler:
 
     def _forget(self, path: str) -> None:
         if self._known.pop(path, None):
+            self._snapshot_timer.forget(path)
             self._store_nothing_more(path)
 
     def _store_nothing_more(self, path: str) -> None:

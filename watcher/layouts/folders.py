@@ -29,6 +29,7 @@ class Folder:
         self.others: dict[str, os.stat_result] = {}
         self.dirs: set[str] = set()
         self.own_temps: list[str] = []
+        self.skipped: list[str] = []
         self._skip = skip
         self._depth = depth
         self._subfolders: dict[str, Folder] = {}
@@ -43,6 +44,7 @@ class Folder:
                 self.own_temps.append(entry.path)
             return
         if self._skip(entry.path):
+            self.skipped.append(entry.path)
             return
         if entry.is_dir(follow_symlinks=False):
             self.dirs.add(entry.name)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from runstow.store.repository import Member
 from runstow.store.system.text import count
 from runstow.store.tensors.formats.names import is_tensor_name
+from runstow.watcher.layouts import roles
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, isolated
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.view import View
@@ -18,9 +19,7 @@ MAX_CONTEXT_BYTES = 64 << 20
 MAX_CONTEXT_FILES = 200  # In one folder.
 # A setting is rewritten whole, and a log is appended to.
 _SETTING_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin", ".md", ".py", ".sh")
-_LOG_SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".log", ".out", ".err")
-_CONTEXT_SUFFIXES = _SETTING_SUFFIXES + _LOG_SUFFIXES
-_TENSORBOARD_PREFIX = "events.out.tfevents."
+_CONTEXT_SUFFIXES = _SETTING_SUFFIXES + roles.LOG_SUFFIXES
 
 
 def claim(view: View, free: set[str]) -> set[str]:
@@ -53,7 +52,7 @@ def _context_names(folder: Folder, names: list[str]) -> list[str]:
 
 
 def _is_context(name: str, status: os.stat_result) -> bool:
-    is_known = name.endswith(_CONTEXT_SUFFIXES) or name.startswith(_TENSORBOARD_PREFIX)
+    is_known = name.endswith(_CONTEXT_SUFFIXES) or name.startswith(roles.TENSORBOARD_PREFIX)
     return is_known and 0 < status.st_size <= MAX_CONTEXT_BYTES
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from runstow.store.errors import RunstowError
-from runstow.store.repository import Member, Move, Plan, Repository
+from runstow.store.repository import Member, Move, Plan, Repository, Snapshot
 from runstow.store.system import disk
 from runstow.store.system.text import shell_word
 from runstow.store.system.versions import digest_of_versions
@@ -114,9 +114,10 @@ class View:
         return self._repair_that_wrote(path, self.files[path])
 
     def entries(self, ref: str) -> Iterator[Move]:
-        """A ref's history, newest first."""
+        """A ref's history, newest first, without a run's snapshots under the same name."""
         if self._repository.exists():
-            yield from self._repository.open().ref(ref).moves()
+            moves = self._repository.open().ref(ref).moves()
+            yield from (move for move in moves if not Snapshot.of(move))
 
     def stored(self, ref: str, name: str | None = None) -> Iterator[str]:
         """The hashes that `ref` holds or held, under the file name `name`, newest first."""

@@ -19,6 +19,7 @@ from runstow.watcher.layouts.protocol import Layout
 from runstow.watcher.layouts.view import EarlierRepair, View
 from runstow.watcher.recovery import repair_history
 from runstow.watcher.recovery.repair_history import Repair
+from runstow.watcher.recovery.runs import Runs
 from runstow.watcher.settings import Mode, Watch
 
 
@@ -31,6 +32,7 @@ class Context:
     mode: Mode
     layouts: Sequence[Layout]
     journals: repair_history.Index
+    runs: Runs
 
 
 class Found(NamedTuple):
@@ -128,7 +130,8 @@ class RunDirectory:
     @functools.cached_property
     def fingerprint(self) -> str:
         """A short text that changes with anything that a layout could see."""
-        names = [(f.path, sorted(f.others), f.own_temps) for f in self.view.folders]
+        folders = self.view.folders
+        names = [(f.path, digest_of_versions(f.others.items()), f.own_temps) for f in folders]
         of_files = digest_of_versions(self.view.files.items())
         return of_files + blake3(ascii(names).encode()).hexdigest(8)
 

@@ -16,6 +16,8 @@ State = Literal[
 ]
 # The `rule` of a stored setting or log, as against that of a result.
 CONTEXT, ARTIFACT = "context", "artifact"
+# The `rule` of all that is said of a run's snapshot.
+SNAPSHOT = "snapshot"
 
 
 class OutcomeJson(TypedDict):

@@ -3,31 +3,31 @@
 `recover`, `finalize`, `run` and the agent all work through this.
 """
 
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from runstow.store.errors import InputError, RunstowError, describe
+from runstow.store.errors import InputError
 from runstow.store.repository import Repository
 from runstow.store.system import disk, locks
 from runstow.store.system.paths import is_within
 from runstow.watcher import watches
 from runstow.watcher.layouts import protocol, registry
 from runstow.watcher.layouts.findings import Artifact, unchecked
-from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.protocol import Layout
-from runstow.watcher.recovery import repair_history
+from runstow.watcher.recovery import repair_history, walking
 from runstow.watcher.recovery.directory import Context, RunDirectory
-from runstow.watcher.recovery.outcomes import Outcome
+from runstow.watcher.recovery.outcomes import SNAPSHOT, Outcome
+from runstow.watcher.recovery.pacing import Pacing
 from runstow.watcher.recovery.quiet import QuietTimer
 from runstow.watcher.recovery.repairer import Repairer
 from runstow.watcher.recovery.reports import RunReports
+from runstow.watcher.recovery.runs import Run, Runs
+from runstow.watcher.recovery.snapshots.taking import Taker
+from runstow.watcher.recovery.snapshots.timer import SnapshotTimer
 from runstow.watcher.recovery.storing import Storer
-from runstow.watcher.settings import Mode, Watch, matches
-
-_NEVER_RUNS = (".git", "__pycache__", "node_modules", "lost+found", ".ipynb_checkpoints")
+from runstow.watcher.settings import Mode, Watch
 
 
 @dataclass
@@ -42,7 +42,8 @@ class Visit:
 class Pass:
     """Recovers directories of one watch. `undo` takes back the repairs of a pass together.
 
-    `gated` is a directory whose gate the caller holds already. The agent's passes share a `timer`.
+    `gated` is a directory whose gate the caller holds already. The agent's passes share a `timer`,
+    and take snapshots as `snapshot_timer` says. Any other pass takes them at its end.
     """
 
     def __init__(
@@ -54,13 +55,19 @@ class Pass:
         layouts: Sequence[Layout] = registry.LAYOUTS,
         gated: str = "",
         timer: QuietTimer | None = None,
+        snapshot_timer: SnapshotTimer | None = None,
         pass_id: str = "",
     ) -> None:
         self._repository = repository
         self._watch = watch
         self._mode = mode
         self._id = pass_id or disk.random_id()[:12]
-        self._context = Context(repository, watch, mode, layouts, repair_history.Index(repository))
+        runs = Runs(repository, watch, mode.job_folder)
+        journals = repair_history.Index(repository)
+        self._context = Context(repository, watch, mode, layouts, journals, runs)
+        self._snapshot_timer = snapshot_timer
+        self._is_storing = mode.ingest and not mode.dry_run
+        self._has_all_layouts = all(layout in layouts for layout in registry.LAYOUTS)
         timer = timer or QuietTimer(repository.clock)
         self._repairer = Repairer(self._context, self._id, timer, gated)
         self._reports = RunReports(repository)
@@ -74,14 +81,26 @@ class Pass:
         for watch in watches.recorded(self._repository):
             if watch.path != start and is_within(watch.path, start):
                 inner_watches[watch.path] = watch
+        folders = []
         for found in self.directories(start, lambda path: path not in inner_watches):
+            if isinstance(found, RunDirectory):
+                folders.append(found.path)
             outcomes = [found] if isinstance(found, Outcome) else self.tend(found)
             yield from (outcome for outcome in outcomes if outcome.state != "deferred")
+        yield from self._take_snapshots(folders)
         layouts = self._context.layouts
         for watch in inner_watches.values():
             if os.path.isdir(watch.path):
                 inner = Pass(self._repository, watch, self._mode, layouts=layouts, pass_id=self._id)
                 yield from inner.run(watch.path)
+
+    def _take_snapshots(self, folders: list[str]) -> Iterator[Outcome]:
+        """These come last, so that each has all of its run's repairs."""
+        if self._mode.unattended or not (self._is_storing and self._has_all_layouts):
+            return
+        runs: dict[Run, None] = dict.fromkeys(map(self._context.runs.around, folders))
+        for run in runs:
+            yield from Taker(self._context, run).take("anything").outcomes
 
     def tend(self, directory: RunDirectory) -> list[Outcome]:
         """Repair, store and report. A failure is an outcome, and never stops the pass."""
@@ -102,20 +121,26 @@ class Pass:
 
     def has_new_artifacts(self, visit: Visit) -> bool:
         """Whether `store` may have anything to do. This reads no artifact, so it is quick."""
-        if not self._mode.ingest or self._mode.dry_run:
+        if not self._is_storing:
             return False
         try:
-            return Storer(visit.directory).has_new(visit.artifacts)
+            has_new = Storer(visit.directory).has_new(visit.artifacts)
+            timer = self._snapshot_timer
+            return has_new or (timer is not None and timer.is_pending(visit.directory))
         except Exception:  # `store` meets the same error, and makes an outcome of it.
             return True
 
     def store(self, visit: Visit) -> None:
         """Copy the new artifacts into the store. This can take long, and may be on any thread."""
-        if not self._mode.ingest or self._mode.dry_run:
+        if not self._is_storing:
             return
         self._storer = Storer(visit.directory)
         try:
-            for outcome in self._storer.store_all(visit.artifacts):
+            until_lull = Pacing(visit.directory).until_lull()
+            # The snapshot is first, so that no push has a checkpoint that can't be restored.
+            if self._snapshot_timer:
+                visit.outcomes += self._snapshot_timer.take_if_due(visit.directory, until_lull)
+            for outcome in self._storer.store_all(visit.artifacts, until_lull):
                 visit.outcomes.append(outcome)
         except Exception as error:
             visit.outcomes.append(_outcome_of_error(visit.directory.path, error))
@@ -131,9 +156,11 @@ class Pass:
         """Leave what was learnt for the next look, and what was seen for `status`."""
         if self._mode.dry_run:
             return
-        if all(layout in self._context.layouts for layout in registry.LAYOUTS):
+        if self._has_all_layouts:
             visit.directory.memo.save()
-            self._reports.write(visit.directory, visit.artifacts, visit.outcomes)
+            # A snapshot is of a whole run, and has a report of its own.
+            outcomes = [outcome for outcome in visit.outcomes if outcome.rule != SNAPSHOT]
+            self._reports.write(visit.directory, visit.artifacts, outcomes)
         else:  # what the other layouts have found stands
             names = {protocol.name_of(layout) for layout in self._context.layouts}
             self._reports.replace_findings(visit.directory.path, names, visit.outcomes)
@@ -142,44 +169,20 @@ class Pass:
         self, start: str, is_wanted: Callable[[str], bool] = lambda _: True
     ) -> Iterator[RunDirectory | Outcome]:
         """`start` and each wanted folder below it that no layout claims, or its error."""
-        depth = len(self._watch.relative(start).split("/"))
-        return self._descend(start, functools.partial(Folder, start, self._skips, depth), is_wanted)
-
-    def _descend(
-        self, path: str, list_folder: Callable[[], Folder], is_wanted: Callable[[str], bool]
-    ) -> Iterator[RunDirectory | Outcome]:
-        try:
-            folder = list_folder()
-        except (OSError, RunstowError) as error:
-            outcome = Outcome("attention", path, describe(error), "unreadable", failed=True)
-            if not self._mode.dry_run:
-                self._reports.write_unreadable(self._watch, outcome)
-            yield outcome
-            return
-        if _is_foreign(folder) or is_within(path, self._repository.path):
-            return
-        directory = RunDirectory(self._context, folder)
-        unclaimed = sorted(folder.dirs - directory.claimed)
-        yield directory
-        for name in unclaimed:
-            if is_wanted(folder.at(name)):
-                list_inner = functools.partial(folder.release, name)
-                yield from self._descend(folder.at(name), list_inner, is_wanted)
-
-    def _skips(self, path: str) -> bool:
-        if path == self._repository.path:
-            return True
-        if path.endswith(_NEVER_RUNS) and os.path.basename(path) in _NEVER_RUNS:
-            return True
-        ignore = self._watch.ignore
-        return bool(ignore) and matches(self._watch.relative(path), ignore)
+        for found in walking.directories(self._context, start, is_wanted):
+            if isinstance(found, Outcome) and not self._mode.dry_run:
+                self._reports.write_unreadable(self._watch, found)
+            yield found
 
     def _require_whole_run(self, start: str) -> None:
         parent, name = os.path.split(start)
         if not registry.is_meaningless_alone(name):
             return
         with suppress(OSError):
-            if name in RunDirectory(self._context, Folder(parent, self._skips)).claimed:
+            if (
+                name
+                in RunDirectory(self._context, walking.list_folder(self._context, parent)).claimed
+            ):
                 raise InputError(f"{start} is only a part of the run in {parent}; name that")
 
 
@@ -189,9 +192,3 @@ def _outcome_of_error(path: str, error: Exception) -> Outcome:
     if isinstance(error, locks.BusyError):
         return Outcome.deferred(path, 5)
     return Outcome.of("attention", unchecked(path, error))
-
-
-def _is_foreign(folder: Folder) -> bool:
-    """Whether a folder is a Python environment, or another store."""
-    is_store = "store.json" in folder.files and {"blobs", "refs"} <= folder.dirs
-    return is_store or "pyvenv.cfg" in folder.files or "conda-meta" in folder.dirs

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from runstow.store.errors import FormatError, describe
-from runstow.store.repository import ChangedError, Move, NewEntry, Node, Ref, entry_fields
+from runstow.store.repository import ChangedError, Move, NewEntry, Node, Ref, Snapshot, entry_fields
 from runstow.store.system.text import shell_word, show_size
 from runstow.watcher.layouts.findings import Artifact
 from runstow.watcher.recovery import kept_folders, margin
@@ -37,8 +37,8 @@ class Storer:
         by_ref = list(self._new_ones_by_ref(artifacts))
         return any(by_ref)
 
-    def store_all(self, artifacts: list[Artifact]) -> Iterator[Outcome]:
-        until_lull = self._pacing.until_lull()
+    def store_all(self, artifacts: list[Artifact], until_lull: float) -> Iterator[Outcome]:
+        """Large ones are put off while `until_lull`, in seconds, is not zero."""
         by_ref = list(self._new_ones_by_ref(artifacts))
         self.unstored = {candidate.path for series in by_ref for candidate in series}
         for series in by_ref:
@@ -92,6 +92,7 @@ class Storer:
         fields = entry_fields("", self._meta_of(artifact))
         fields["source"] = candidate.path
         fields["mtime_ns"] = candidate.mtime_ns
+        fields["run"] = self._directory.context.runs.around(self._directory.path).name
         is_old = functools.partial(_is_old, ref, candidate)
         entry = NewEntry(ref, fields, op="agent", unless=is_old)
         if artifact.meta_is_news:
@@ -122,7 +123,7 @@ def _memo_key(candidate: Candidate) -> str:
 
 def _own_entries(ref: Ref, candidate: Candidate) -> list[Move]:
     """Going by the agent's own entries, and not by the head, leaves a tag or an rm standing."""
-    own = (move for move in ref.moves() if move.op == "agent")
+    own = (move for move in ref.moves() if move.op == "agent" and not Snapshot.of(move))
     return list(itertools.islice(own, _ENTRIES_READ_OF_A_SERIES if candidate.is_in_series else 1))
 
 

@@ -16,6 +16,7 @@ from helpers import (
     ShiftedClock,
     age,
     agent,
+    artifacts,
     background,
     cli,
     cli_json,
@@ -169,7 +170,7 @@ def test_watches_that_share_a_name_or_nest_are_refused(run, store):
     cli("recover", run / "inner", "--name", "ignored")
     cli("unwatch", "top")
     cli("recover", run / "inner", "--name", "given")
-    assert [entry.ref for entry in store.ls()] == ["given/w.npy", "top/inner/w.npy"]
+    assert [entry.ref for entry in artifacts(store)] == ["given/w.npy", "top/inner/w.npy"]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import scenes
 from helpers import (
     RUNSTOW,
     ShiftedClock,
+    artifacts,
     background,
     cli,
     entries,
@@ -82,7 +83,7 @@ def test_a_file_that_cannot_be_checked_stops_no_other(run, store, monkeypatch):
         detect, "check", lambda path: _fail() if path.endswith(bad) else check(path)
     )
     assert len(left(recover(run, writer_gone=True))) == 2
-    assert [entry.ref for entry in store.ls()] == ["run/1.npy", "run/checkpoints"]
+    assert [entry.ref for entry in artifacts(store)] == ["run/1.npy", "run/checkpoints"]
     assert (run / "checkpoint-2").exists()
 
 

@@ -14,6 +14,7 @@ import scenes
 from helpers import (
     RUNSTOW,
     agent,
+    artifacts,
     background,
     cli,
     cli_json,
@@ -118,7 +119,7 @@ def test_what_finds_the_queue_full_is_stored_later(run, store, monkeypatch):
         assert len(cli_json("status")[0]["runs"]) == 6  # all that had to queue
         scheduler.is_copying = True
         wait_for(lambda: scheduler.step() and scheduler.last_scan)
-        assert len(store.ls()) == 7
+        assert len(artifacts(store)) == 7
 
 
 @pytest.mark.parametrize(("quick_seconds", "looks"), [(999, 2), (0, 7)], ids=["quick", "slow"])
@@ -136,7 +137,7 @@ def test_a_scan_waits_for_room_only_behind_a_quick_copy(
             Scheduler.step(scheduler)
         assert len(scheduler._known.keys() - {str(run)}) == looks
         wait_for(lambda: scheduler.step() and scheduler.last_scan)
-        assert len(store.ls()) == 7
+        assert len(artifacts(store)) == 7
 
 
 def test_retention_goes_on_during_a_long_pack(run, store):

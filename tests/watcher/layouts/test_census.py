@@ -4,7 +4,18 @@ import os
 import numpy as np
 import pytest
 import scenes
-from helpers import DAY, age, cli, contents, left, peak_bytes, recover, versions, write
+from helpers import (
+    DAY,
+    age,
+    cli,
+    contents,
+    left,
+    peak_bytes,
+    recover,
+    versions,
+    without_snapshots,
+    write,
+)
 from scenes import NPZ, activations, assert_layer, chop, extractors_npz, layer, npy
 
 
@@ -166,7 +177,8 @@ def test_a_live_layer_is_published_by_finalize_alone_and_only_when_complete(run)
 def test_a_writer_that_woke_after_the_publish_loses_no_row(run):
     layer(run, 2)
     age(run, 600)
-    assert [outcome.state for outcome in recover(run)] == ["repaired", "waiting", "stored"]
+    outcomes = without_snapshots(recover(run))
+    assert [outcome.state for outcome in outcomes] == ["repaired", "waiting", "stored"]
     layer(run, 4)
     _only(run, 20)
 

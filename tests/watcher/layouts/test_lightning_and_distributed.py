@@ -3,7 +3,7 @@
 import pytest
 import scenes
 from aftermath import recover_unchanged
-from helpers import age, recover, write
+from helpers import age, artifacts, recover, write
 from scenes import chop
 
 
@@ -25,7 +25,7 @@ def test_distributed_checkpoints(run, store, torch):
     age(next(run.glob("step_8/*.distcp")), seconds=-1)
     (outcome,) = recover_unchanged(run)
     assert "newer than its .metadata" in outcome.text
-    assert [(entry.ref, entry.meta) for entry in store.ls()] == [
+    assert [(entry.ref, entry.meta) for entry in artifacts(store)] == [
         ("run/checkpoints", {"step": 4}),
         ("run/final", {}),
     ]

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import scenes
 from aftermath import recover_unchanged
-from helpers import recover, write
+from helpers import artifacts, recover, write
 
 
 def test_no_pickle_is_run(run, store):
@@ -26,7 +26,7 @@ def test_a_rescan_does_not_bring_back_a_removed_ref(run, store):
     store.rm("run/w.safetensors")
     (run / "w.safetensors").touch()
     recover(run)
-    assert store.ls() == []
+    assert artifacts(store) == []
 
 
 def test_loose_files_are_stored_when_whole_and_closed(run, store):
@@ -37,6 +37,6 @@ def test_loose_files_are_stored_when_whole_and_closed(run, store):
     (run / "link.npy").symlink_to("a/good.npy")
     filling = np.lib.format.open_memmap(run / "mapped.npy", "w+", shape=(9,))
     assert [outcome.rule for outcome in recover_unchanged(run)] == ["damaged-file"]
-    assert [entry.ref for entry in store.ls()] == ["run/a/config.yaml", "run/a/good.npy"]
+    assert [entry.ref for entry in artifacts(store)] == ["run/a/config.yaml", "run/a/good.npy"]
     del filling
-    assert recover(run)[-1].ref == "run/mapped.npy"
+    assert "run/mapped.npy" in [outcome.ref for outcome in recover(run)]

@@ -48,8 +48,10 @@ def test_a_layout_whose_files_keep_vanishing_is_not_reported(run, store, monkeyp
     write(run / "metrics.jsonl", "{}\n")
     monkeypatch.setattr(logs, "claim", lambda view, free: free)
     monkeypatch.setattr(logs, "look", look_at_a_rotating_log)
-    assert recover(run, writer_gone=True) == []
+    assert recover(run, writer_gone=True, ingest=False) == []
     assert (run / "xxxxmetrics.jsonl").exists()
+    [note] = recover(run, writer_gone=True)
+    assert note.state == "note" and "no snapshot was taken" in note.text
 
 
 def test_time_spent_in_the_queue_does_not_count_as_quiet(run, store):
@@ -73,4 +75,4 @@ def test_another_directorys_unreadable_journal_does_not_stop_storing(run, store)
     journal.unlink()
     journal.mkdir()
     write(run / "b/w.npy", scenes.npy([1]))
-    assert [outcome.state for outcome in recover(run / "b")] == ["stored"]
+    assert [outcome.ref for outcome in recover(run / "b")] == ["b/w.npy", "b"]

@@ -189,4 +189,4 @@ def test_recoveries_at_once_repair_once(run):
         scenes.layer(run, name=f"l{number}_census_raw.tmp")
     processes = [subprocess.Popen([*RUNSTOW, "recover", run, "--writer-gone"]) for _ in range(4)]
     assert [process.wait() for process in processes] == [0] * 4
-    assert len(cli_json("repairs")) == 12 and len(cli_json("ls")) == 6
+    assert len(cli_json("repairs")) == 12 and len(cli_json("ls", "run/")) == 6
