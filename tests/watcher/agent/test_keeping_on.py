@@ -53,6 +53,17 @@ def test_the_margin_follows_the_largest_save_that_still_exists(run, store):
     assert margin.margin_bytes(root, None) == margin.LEAST_BYTES
 
 
+def test_a_runs_largest_save_counts_for_as_long_as_its_directory_lasts(run, store):
+    root = repository(store).create()
+    for size_bytes in (9 * 10**9, 0):
+        margin.note_save(root, str(run), size_bytes)
+    assert margin.margin_bytes(root, None) == 18 * 10**9
+    run.rename("old")
+    run.mkdir()
+    margin.note_save(root, str(run), 0)
+    assert margin.margin_bytes(root, None) == margin.LEAST_BYTES
+
+
 def _fail(*_):
     raise ZeroDivisionError("a fault in a layout")
 
