@@ -244,7 +244,7 @@ class Taker:
     ) -> None:
         progress = steps.Progress(listing, self._base, self._base_listing, counters)
         experiment = self._base.experiment if self._base else ""
-        if not experiment or progress.has_started_over():
+        if not experiment or progress.has_started_over() or self._has_gone_back():
             experiment = disk.random_id()[:12]
             self._report["nan_weights"] = None
         entry = entries.new_entry(self._repository, inventory, experiment, progress.step)
@@ -258,6 +258,15 @@ class Taker:
         self._attempt.outcomes.append(outcome)
         upkeep = Upkeep(self._repository)
         self._report["nan_weights"] = progress.nan_weights(upkeep, self._report["nan_weights"])
+
+    def _has_gone_back(self) -> bool:
+        """Whether the base's experiment had gone further, as after a restore with `--at`."""
+        base = self._base
+        if base is None:
+            return False
+        history = self._repository.snapshots(self._run.name)
+        last = next((each for each in history if each.experiment == base.experiment), base)
+        return last.node.hash != base.node.hash
 
     def _note_what_is_left(
         self, inventory: Inventory, wholeness: Wholeness, unreadable: list[str]
