@@ -5,8 +5,10 @@ The store knows how each is done, and the watcher decides when.
 
 from typing import TYPE_CHECKING
 
-from runstow.store.maintenance import damage, gc, retention, size_limit, usage
-from runstow.store.maintenance.retention import Expiry, Gate
+from runstow.store.maintenance import damage, gc, size_limit, usage
+from runstow.store.maintenance.expiry import policy as policies
+from runstow.store.maintenance.expiry.expirer import Expirer, Expiry
+from runstow.store.maintenance.expiry.policy import Gate, Policy
 from runstow.store.maintenance.scrub import SHARES as SCRUB_SHARES
 from runstow.store.maintenance.scrub import Damage, Scrubber
 from runstow.store.maintenance.size_limit import Trimmed
@@ -25,6 +27,7 @@ __all__ = [
     "Damage",
     "Expiry",
     "Gate",
+    "Policy",
     "Space",
     "Trimmed",
     "Upkeep",
@@ -39,14 +42,13 @@ class Upkeep:
         self._root = root_of(repository)
         self._scrubber = Scrubber(self._root)
 
-    def expire_agent_entries(
-        self, prefix: str, keep_last: int, *, only_refs: set[str] | None, gate: Gate
-    ) -> Expiry:
-        """Expire all but the agent's newest entries in each ref at or below `prefix`.
+    def expirer(self, policy: Policy) -> Expirer:
+        """What applies a watch's settings, and remembers from turn to turn what may yet expire."""
+        return Expirer(self._root, policy, self.has_nan)
 
-        `only_refs` narrows the refs, unless it is None. `gate` may hold entries back.
-        """
-        return retention.expire_agent_entries(self._root, prefix, keep_last, only_refs, gate)
+    def note_policy(self, policy: Policy) -> None:
+        """Have `keep_within` follow `keep_rotated`, in whichever process it is called."""
+        policies.note(self._root, policy)
 
     def has_nan(self, node: Node) -> bool:
         """Whether the weights in a stored file or tree have a NaN. It fetches nothing."""
@@ -58,7 +60,23 @@ class Upkeep:
 
     def keep_within(self, limit_bytes: int) -> Trimmed:
         """If the store is larger, give up garbage and then the agent's oldest entries."""
-        return size_limit.keep_within(self._root, limit_bytes)
+        return size_limit.keep_within(self._root, limit_bytes, self.has_nan)
+
+    def free_bytes(self) -> int:
+        return size_limit.free_bytes(self._root)
+
+    def make_room(
+        self, within: list[Policy], gate: Gate, *, margin_bytes: int, wanted_bytes: list[int]
+    ) -> Trimmed:
+        """Give up the same, until the disk has its margin and room for one of `wanted_bytes`."""
+        return size_limit.make_room(
+            self._root,
+            within,
+            self.has_nan,
+            gate,
+            margin_bytes=margin_bytes,
+            wanted_bytes=wanted_bytes,
+        )
 
     def scrub_share(self, period_seconds: float) -> list[Damage]:
         """Hash one of `SCRUB_SHARES` shares, if that is needed to cover the store in the period."""

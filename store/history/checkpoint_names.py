@@ -85,6 +85,22 @@ def step_of_folder(name: str, parent_name: str, file_names: Iterable[str]) -> in
     return None
 
 
+def numbered_folder_around(path: str) -> Checkpoint | None:
+    """The checkpoint that the nearest folder with a bare number would be, if it had a marker."""
+    folder = path.rpartition("/")[0]
+    while folder:
+        parent, _, name = folder.rpartition("/")
+        if _BARE_NUMBER.fullmatch(name):
+            return _checkpoint(folder, int(name))
+        folder = parent
+    return None
+
+
+def is_setting_or_log(name: str) -> bool:
+    """Whether a file has no weights, though it may be in a checkpoint's folder."""
+    return name.lower().endswith(_OTHER_SUFFIXES) or name.startswith("events.out.tfevents.")
+
+
 def is_checkpoint_file(name: str) -> bool:
     if name.lower().endswith(_OTHER_SUFFIXES):
         return name.endswith(".json") and _SURE_WORD.match(name) is not None

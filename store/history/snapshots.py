@@ -158,11 +158,18 @@ def _attributes_of(item: Item) -> list[int | None]:
     return [item.mtime_ns, item.mode]
 
 
-def read(root: Root, move: Move, fetch: Callable[[str], object] | None = None) -> Listing:
+def read(
+    root: Root,
+    move: Move,
+    fetch: Callable[[str], object] | None = None,
+    *,
+    unread: Mapping[str, str] | None = None,
+) -> Listing:
     """All that an entry holds, which need not be a snapshot.
 
     `fetch` is asked for each listing and each file of attributes that the store lacks. Missing
     content raises NotFoundError. Missing attributes don't, and are None in the result.
+    A folder is listed without its members if `unread` has its hash under its path.
     """
     node = move.node
     if node is None:
@@ -182,7 +189,7 @@ def read(root: Root, move: Move, fetch: Callable[[str], object] | None = None) -
         for member in reader.members(tree.hash):
             path = f"{folder}/{member.name}" if folder else member.name
             listing[path] = _item(member, attributes.get(member.name))
-            if member.type == "tree":
+            if member.type == "tree" and not (unread and unread.get(path) == member.hash):
                 todo.append((path, member, inner_hashes.get(member.name, "")))
     return listing
 

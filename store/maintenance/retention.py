@@ -1,33 +1,22 @@
-"""Which entries of a ref may go. Expiry is a record in the log; gc frees the content."""
+"""Which entries of a ref `runstow gc` expires. The agent's rules are in `expiry`.
+
+Expiry is a record in the log; gc frees the content.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from runstow.store.core import reserve
-from runstow.store.core.root import Root
-from runstow.store.errors import DamageError
-from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref, Spans
-from runstow.store.system.paths import is_within
 
 # A rule picks the entries of a ref that are to expire.
 Rule = Callable[[Ref], Iterable[Move]]
-# Given the entries that a rule has picked, a gate returns those that need not wait any longer.
-Gate = Callable[[list[Move]], list[Move]]
-
-
-class Expiry(NamedTuple):
-    """How many entries have expired, and the refs that have entries which the gate held back."""
-
-    entries: int
-    waiting_refs: set[str]
 
 
 class _LiveEntry(NamedTuple):
-    """An entry that has content and has not expired. A tip never expires."""
+    """An entry that has content and has not expired. This rule takes no tip."""
 
     move: Move
     is_tip: bool
@@ -77,18 +66,6 @@ def by_hand(keep_last: int | None, keep_within: float | None, grace_seconds: flo
     return rule
 
 
-def by_agent(keep_last: int) -> Rule:
-    """The agent's rule: only its own entries, and none that a person has put or tagged since."""
-
-    def rule(ref: Ref) -> Iterator[Move]:
-        own = (entry for entry in _live_entries(ref) if entry.move.op == "agent")
-        for position, (move, is_tip) in enumerate(own):
-            if position >= keep_last and not is_tip and not move.kept:
-                yield move
-
-    return rule
-
-
 def spans_of(moves: Iterable[Move]) -> tuple[Spans, int]:
     """The entries in the form that an expiry record has, and how many they are."""
     spans = Spans()
@@ -102,52 +79,3 @@ def spans_of(moves: Iterable[Move]) -> tuple[Spans, int]:
 def expire_spans(ref: Ref, spans: Spans) -> None:
     """Record an expiry. It works on a full disk too, since that is when it is needed most."""
     reserve.even_if_full(ref.root, lambda: ref.expire(spans))
-
-
-def expire(ref: Ref, moves: Iterable[Move]) -> int:
-    """Expire these entries, and return how many they were."""
-    spans, number = spans_of(moves)
-    if number:
-        expire_spans(ref, spans)
-    return number
-
-
-def expire_agent_entries(
-    root: Root, prefix: str, keep_last: int, only_refs: set[str] | None, gate: Gate
-) -> Expiry:
-    """Apply the agent's rule at or below `prefix`: to `only_refs`, or with None to every ref."""
-    if only_refs is None:
-        candidates = refs.each(root, prefix)
-    else:
-        candidates = (Ref(root, name) for name in only_refs)
-    rule = by_agent(keep_last)
-    expired = 0
-    waiting_refs = set()
-    for ref in candidates:
-        if not is_within(ref.name, prefix):
-            continue
-        # The next gc says which log is damaged.
-        with suppress(DamageError):
-            old = list(rule(ref))
-            allowed = gate(old)
-            expired += expire(ref, allowed)
-            if allowed != old:
-                waiting_refs.add(ref.name)
-    return Expiry(expired, waiting_refs)
-
-
-def expire_oldest(root: Root, size_bytes: int) -> int:
-    """Expire the agent's oldest entries, in any ref, until their sizes add up to `size_bytes`.
-
-    Returns how many have expired. The agent's newest entry in each ref stays.
-    """
-    rule = by_agent(keep_last=1)
-    candidates = [(move, ref) for ref in refs.each(root) for move in rule(ref)]
-    candidates.sort(key=lambda candidate: candidate[0].time)
-    expired = 0
-    for move, ref in candidates:
-        if size_bytes <= 0:
-            break
-        expired += expire(ref, [move])
-        size_bytes -= move.size or 0
-    return expired

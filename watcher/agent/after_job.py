@@ -100,8 +100,12 @@ class AfterJob:
             with suppress(progress.Stopped), progress.listening(self._stop_if_asked):
                 with holds.gate(self._folder):
                     self._recovery.after_job(end)
+                maintenance = Maintenance(self._repository, self._config)
+                if maintenance.make_room():
+                    with holds.gate(self._folder):
+                        self._recovery.after_job(end)
                 self._is_all_stored = True
-                Maintenance(self._repository, self._config).wind_up()
+                maintenance.wind_up()
         except (OSError, RunstowError) as error:
             log.error("%s", describe(error))
 

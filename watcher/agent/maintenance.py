@@ -7,14 +7,16 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from runstow.store.errors import DamageError, RunstowError, describe
 from runstow.store.pushing import Pushed
-from runstow.store.repository import Move, Repository
+from runstow.store.repository import Repository
 from runstow.store.system.clock import Clock
 from runstow.store.system.text import count, show_size
 from runstow.store.upkeep import SCRUB_SHARES, Upkeep
 from runstow.watcher.agent.pusher import Pusher, Remote, RemoteChoice, push_once
+from runstow.watcher.agent.retention import Retention
 from runstow.watcher.recovery import margin
 from runstow.watcher.settings import Config
 
@@ -29,7 +31,6 @@ _POLL_SECONDS = 0.5
 _CPU_SHARE_ON_REQUEST = 0.02
 _CPU_SHARE_BY_THE_CLOCK = 0.002
 _LONGEST_REST_SECONDS = 600
-_LEAST_LOGGED_BYTES = 1 << 20
 
 
 class _Task:
@@ -102,29 +103,26 @@ class Maintenance:
 
         self._inbox: set[str] = set()
         self._inbox_lock = threading.Lock()
-        # After a start, retention looks at every ref once, and from then on at those that changed.
-        self._has_seen_all_refs = False
-        self._changed_refs: set[str] = set()
-        self._unpushed_refs: set[str] = set()
-        self._size_problem = ""
+        self._retention = Retention(repository, config, self._has_remote)
 
         self._choice = RemoteChoice(repository, config.remote)
         self._remote: Remote | None = None
         self._remote_problem = ""
         self._pusher: Pusher | None = None
-        # A push that has just ended serves one turn of retention only, since a remote can be lost.
-        self._pushed: Pushed | None = None
 
         scrub_seconds = min(60, config.scrub_every / SCRUB_SHARES)
         metrics_seconds = min(15, config.scan_every)
         self._retention_task = _Task("retention", self._retain, _HOUR_SECONDS, self._clock)
+        # Its cost grows with the store and not with the news, so it rests apart from retention.
+        self._gc_task = _Task("gc", self._retention.collect, _HOUR_SECONDS, self._clock)
+        self._room_task = _Task("making room", self._make_room, _HOUR_SECONDS, self._clock)
         self._scrub_task = _Task("scrub", self._scrub, scrub_seconds, self._clock)
         self._pack_task = _Task("pack", self._pack, _HOUR_SECONDS, self._clock)
         self._metrics_task = _Task("metrics", self._write_metrics, metrics_seconds, self._clock)
 
     def problems(self) -> list[str]:
         """What is wrong now, for `status`."""
-        problems = [self._size_problem, self._remote_problem]
+        problems = [self._retention.size_problem, self._remote_problem]
         problems += [task.problem for task in (*self._tasks(), *self._idle_tasks())]
         return [problem for problem in problems if problem]
 
@@ -138,6 +136,8 @@ class Maintenance:
         self._follow_remote()
         self._tend_pusher()
         self._take_stored()
+        if self._needs_room():
+            self._room_task.request()
         tasks = self._tasks()
         for task in tasks:
             task.run_if_due()
@@ -160,28 +160,53 @@ class Maintenance:
         if pusher:
             pusher.stop()
 
+    def make_room(self) -> bool:
+        """Push, and make room for what was refused. Returns whether storing is worth another try.
+
+        This and `wind_up` are for `run`, which has no later step.
+        """
+        if not self._repository.exists():
+            return False
+        self._repository.open()
+        if not self._retention.needs_room():
+            return False
+        self._retention.room_gate.pushed = self._push_now()
+        return self._retention.make_room()
+
     def wind_up(self) -> None:
-        """Push, and then apply retention. This is for `run`, which has no later step."""
+        """Push, and then apply retention."""
         if not self._repository.exists():
             return
         self._repository.open()
+        pushed = self._push_now()
+        self._take_stored()
+        self._retention.expiry_gate.pushed = pushed
+        self._retention_task.run()
+        self._gc_task.run()
+        if self._needs_room():
+            self._retention.room_gate.pushed = pushed
+            self._room_task.run()
+        if pushed and self._retention.has_added_entries:
+            pushed = self._push_now()
+        has_all_arrived = pushed is not None and not pushed.sent.problems
+        if self._remote_problem or (self._remote and not has_all_arrived):
+            log.warning("not all is pushed; run `runstow push`")
+
+    def _push_now(self) -> Pushed | None:
+        """Push to the remote that is chosen when the push ends, if there is one."""
         self._follow_remote()
         self.stop()
         while self._remote:
             remote = self._remote
-            self._pushed = push_once(self._repository, remote, self._choice)
+            pushed = push_once(self._repository, remote, self._choice)
             self._follow_remote()
             if self._remote == remote:
-                break
-        has_all_arrived = self._pushed is not None and not self._pushed.sent.problems
-        if self._remote_problem or (self._remote and not has_all_arrived):
-            log.warning("not all is pushed; run `runstow push`")
-        self._take_stored()
-        self._retention_task.run()
+                return pushed
+        return None
 
     def _tasks(self) -> list[_Task]:
         """The tasks of a step, in their order."""
-        tasks = [self._retention_task]
+        tasks = [self._retention_task, self._gc_task, self._room_task]
         if self._config.metrics_file:
             tasks.append(self._metrics_task)
         return tasks
@@ -201,7 +226,7 @@ class Maintenance:
             self._inbox = set()
         if not stored:
             return
-        self._changed_refs |= stored
+        self._retention.note_stored(stored)
         for task in (self._retention_task, self._pack_task, self._metrics_task):
             task.request()
         if self._pusher:
@@ -226,8 +251,12 @@ class Maintenance:
         self.stop()
         self._remote = remote
         self._remote_problem = problem
-        self._pushed = None
+        self._retention.forget_pushes()
         self._retention_task.request()
+
+    def _has_remote(self) -> bool:
+        self._follow_remote()
+        return bool(self._remote or self._remote_problem)
 
     def _tend_pusher(self) -> None:
         """Keep a pusher running, and pass its result to the retention that waits for one."""
@@ -238,67 +267,30 @@ class Maintenance:
             pusher = Pusher(self._repository, self._remote, self._choice)
             self._pusher = pusher
         pushed = pusher.take_result()
-        if pushed and self._unpushed_refs:
-            self._pushed = pushed
+        if pushed and self._retention.expiry_gate.is_waiting:
+            self._retention.expiry_gate.pushed = pushed
             self._retention_task.request()
+        if pushed and self._retention.room_gate.is_waiting:
+            self._retention.room_gate.pushed = pushed
 
     def _retain(self) -> None:
-        """Apply `keep_last`, free what has expired, and apply `max_store_size`."""
-        only_refs = None
-        if self._has_seen_all_refs:
-            only_refs = self._changed_refs | self._unpushed_refs
-        try:
-            expired = self._expire(only_refs)
-        finally:
-            self._pushed = None
-        if self._unpushed_refs and self._pusher:
+        self._retention.expire()
+        self._gc_task.request()
+        if self._retention.expiry_gate.is_waiting and self._pusher:
             self._pusher.ask_for_result()
-        # With nothing new, this is the hourly turn, which takes what has left its grace period.
-        is_hourly_turn = self._has_seen_all_refs and not only_refs
-        if expired or is_hourly_turn:
-            _log_freed(expired, self._upkeep.collect())
-        self._has_seen_all_refs = True
-        self._changed_refs = set()
-        self._keep_within_size()
 
-    def _expire(self, only_refs: set[str] | None) -> int:
-        """Apply each watch's `keep_last`, and return how many entries have expired."""
-        expired = 0
-        unpushed_refs: set[str] = set()
-        for watch in self._config.watches:
-            expiry = self._upkeep.expire_agent_entries(
-                watch.name, watch.keep_last, only_refs=only_refs, gate=self._without_unpushed
-            )
-            expired += expiry.entries
-            unpushed_refs |= expiry.waiting_refs
-        self._unpushed_refs = unpushed_refs
-        return expired
+    def _needs_room(self) -> bool:
+        """A store that can't be looked at is for the tasks to report."""
+        with suppress(OSError):
+            return self._retention.needs_room()
+        return False
 
-    def _without_unpushed(self, moves: list[Move]) -> list[Move]:
-        """With a remote, an entry waits for its push, because it may be the only copy."""
-        if not moves:
-            return moves
-        self._follow_remote()
-        if not self._remote and not self._remote_problem:
-            return moves
-        if self._pushed is None:
-            return []
-        return [move for move in moves if self._pushed.covers(move)]
-
-    def _keep_within_size(self) -> None:
-        limit_bytes = self._config.max_store_size
-        if limit_bytes is None:
-            return
-        trimmed = self._upkeep.keep_within(limit_bytes)
-        _log_freed(trimmed.entries_expired, trimmed.bytes_freed)
-        if trimmed.fits:
-            self._size_problem = ""
-        elif not self._size_problem:
-            self._size_problem = (
-                f"the store is over max_store_size ({show_size(limit_bytes)}), and all that is left"
-                " are heads, named entries or repairs; remove some with `runstow rm`"
-            )
-            log.warning("%s", self._size_problem)
+    def _make_room(self) -> None:
+        was_answered = self._retention.room_gate.pushed is not None
+        self._retention.make_room()
+        # What a push has just left behind, the next one would leave too.
+        if self._retention.room_gate.is_waiting and self._pusher and not was_answered:
+            self._pusher.ask_for_result()
 
     def _scrub(self) -> None:
         for damage in self._upkeep.scrub_share(self._config.scrub_every):
@@ -323,10 +315,3 @@ class Maintenance:
         from runstow.watcher.agent import metrics
 
         metrics.write(self._repository, self._config.metrics_file or "")
-
-
-def _log_freed(entries_expired: int, bytes_freed: int) -> None:
-    if bytes_freed >= _LEAST_LOGGED_BYTES:
-        log.info(
-            "expired %s, and freed %s", count(entries_expired, "entry"), show_size(bytes_freed)
-        )

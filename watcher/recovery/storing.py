@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from runstow.store.errors import FormatError, describe
+from runstow.store.errors import FormatError, NoSpaceError, describe
 from runstow.store.repository import ChangedError, Move, NewEntry, Node, Ref, Snapshot, entry_fields
 from runstow.store.system.text import shell_word, show_size
 from runstow.watcher.layouts.findings import Artifact
@@ -71,6 +71,8 @@ class Storer:
             # Rotation took it, or the job is writing it again; either shows in the next look.
             return Outcome.deferred(candidate.path, 1)
         except Exception as error:
+            if isinstance(error, NoSpaceError):
+                margin.note_shortage(self._repository, candidate.size_bytes)
             text = f"not stored ({show_size(candidate.size_bytes)}): {describe(error)}"
             command = f"runstow recover {shell_word(self._directory.path)}"
             return Outcome(
@@ -130,6 +132,8 @@ def _own_entries(ref: Ref, candidate: Candidate) -> list[Move]:
 def _is_old(ref: Ref, candidate: Candidate, node: Node) -> bool:
     """Asked at the last moment, because another process may have stored it meanwhile."""
     entries = _own_entries(ref, candidate)
+    if entries and entries[0].expired and entries[0] in ref.tips(despite_damage=True):
+        return False  # It was rotated away, and the job has saved it again.
     with_same_bytes = [entry for entry in entries if entry.hash == node.hash]
     artifact = candidate.artifact
     if artifact.meta_is_news:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -122,7 +123,8 @@ def test_max_store_size_takes_the_oldest_first(run, store):
             scenes.trainer_checkpoint(run, step) / "model.safetensors",
             scenes.weights(step, 100_000),
         )
-    age(run)
+        shutil.rmtree(run / f"checkpoint-{step - 1}", ignore_errors=True)
+        recover(run)
     with agent(
         run, "--stall-after=1s", "--config", write("agent.toml", 'max_store_size = "900kB"')
     ):

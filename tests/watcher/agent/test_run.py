@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -81,7 +82,8 @@ def test_its_retention_is_for_its_own_directory(run, store, tmp_path):
     for folder in (run, tmp_path / "other"):
         for step in range(1, 6):
             scenes.trainer_checkpoint(folder, step)
-    recover(tmp_path / "other")
+            recover(folder)
+            shutil.rmtree(folder / f"checkpoint-{step - 1}", ignore_errors=True)
     cli("run", run, "--keep-last", "2", "--", "true")
     assert [
         sum(not e.expired for e in store.log(f"{n}/checkpoints")) for n in ("run", "other")
@@ -91,6 +93,8 @@ def test_its_retention_is_for_its_own_directory(run, store, tmp_path):
 def test_entries_expire_only_after_they_are_pushed(run, store, tmp_path):
     for step in range(1, 6):
         scenes.trainer_checkpoint(run, step)
+        recover(run)
+        shutil.rmtree(run / f"checkpoint-{step - 1}", ignore_errors=True)
     cli("remote", write(tmp_path / "volume", "not mounted") / "store")
     assert "runstow push" in cli("run", run, "--", "true").err
     assert not any(entry.expired for entry in store.log("run/checkpoints"))
