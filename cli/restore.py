@@ -13,6 +13,7 @@ from runstow.store.system.text import count, shell_word, show_size, show_time
 @command(
     "restore runs/gpt",
     "restore runs/gpt/final model",
+    "restore 'runs/gpt@{step=1200}' --force",
     "restore runs/gpt yesterday --at '1d ago'",
 )
 @ref_argument("name")

@@ -7,10 +7,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from runstow.store.core import names, objects, opening
+from runstow.store import specs
+from runstow.store.core import objects, opening
 from runstow.store.core.root import Root
-from runstow.store.errors import ExpiredError, NotFoundError, RunstowError, describe
-from runstow.store.history import restores, selectors, snapshots
+from runstow.store.errors import ExpiredError, InputError, NotFoundError, RunstowError, describe
+from runstow.store.history import refs, restores, selectors, snapshots
+from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.remotes.fetching import Fetcher
 from runstow.store.restoring import composing, destination, layers
@@ -30,10 +32,12 @@ def restore(
     root: Root, remote: Fetcher | None, name: str, typed: str | None, at: str | None, *, force: bool
 ) -> Restored:
     """Bring back all at or below `name`, to the path `typed` or else to where it was."""
-    name = name.removeprefix("ref:").rstrip("/")
-    names.escape(name)  # which refuses what is not a ref name
+    ref_name, selector, inner = _parse(opening.open_store(root), name)
+    name = layers.joined(ref_name, inner)
+    if selector is not None and at is not None:
+        raise InputError(f"give @{{{selector}}} or --at, not both")
     until = "" if at is None else selectors.parse_time(at, root.clock)
-    restorer = Restorer(opening.open_store(root), remote, name)
+    restorer = Restorer(root, remote, name)
     try:
         restorer.fetch_refs()
     except (OSError, RunstowError) as error:
@@ -42,6 +46,8 @@ def restore(
             raise
         warnings.warn(f"the remote may have newer entries: {describe(error)}", stacklevel=3)
 
+    if selector is not None:
+        until = selectors.select(Ref(root, ref_name), selector).record["time"]
     composition = restorer.compose(until)
     if not composition.listing:
         raise _nothing_to_restore(root, name, until)
@@ -53,6 +59,16 @@ def restore(
         if holds.is_held(top):  # A job may have started since the first look.
             destination.require_no_job(path)
         return restorer.place(composition, path, force=force)
+
+
+def _parse(root: Root, spec: str) -> tuple[str, str | None, str]:
+    """The name, selector and inner path of `NAME@{…}//PATH`, in which only NAME is needed."""
+    base, path = specs.split(spec.removeprefix("ref:"))
+    base = base.rstrip("/")
+    name, opener, rest = base.rpartition("@{")
+    if opener and rest.endswith("}") and not any(refs.each(root, base)):
+        return Ref(root, name).name, rest.removesuffix("}"), "/".join(path)
+    return Ref(root, base).name, None, "/".join(path)
 
 
 @contextmanager

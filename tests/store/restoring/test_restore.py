@@ -128,6 +128,8 @@ def test_as_it_was_and_by_a_tag(store, gpt, tmp_path):
     snapshot(gpt, "runs/gpt")
 
     assert contents(store.restore("runs/gpt", "then", at=then).path) == first
+    assert contents(store.restore("runs/gpt@{1}", "by place").path) == first
+    assert store.restore("runs/gpt@{1}//final", "in a spec").files == 2
     assert contents(store.restore("paper", "tagged").path) == first
     assert contents(store.restore("paper/final", "part").path) == contents(gpt / "final")
     assert contents(store.restore("runs/gpt", "now", at="0s ago").path) == contents(gpt)
