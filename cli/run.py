@@ -32,6 +32,9 @@ class _RunCommand(click.Command):
 @click.argument("folder", metavar="DIR", type=options.PATH)
 @click.argument("job", metavar="-- COMMAND...", nargs=-1, required=True)
 @click.option("--name", help="What its refs start with, outside a watch [DIR's name].")
+@click.option(
+    "--restore", is_flag=True, help="First bring DIR up to its newest snapshot, here or remote."
+)
 @click.option("--force", is_flag=True, help="Start the job even if its resume point is unsafe.")
 @click.option(
     "--keep-last",
@@ -46,6 +49,7 @@ def run(
     folder: str,
     job: tuple[str, ...],
     name: str | None,
+    restore: bool,
     force: bool,
     keep_last: int | None,
     min_free: int | None,
@@ -66,7 +70,7 @@ def run(
         watch = _watch_around(folder, name, keep_last)
         config = Config(min_free=min_free)
         supervised = Job(options.repository(), watch, os.path.realpath(folder), config, _say)
-        status = supervised.run(list(job), force=force)
+        status = supervised.run(list(job), force=force, restore=restore)
     except Exception as error:
         output.say(f"runstow: {describe(error)}")
         sys.exit(error.status if isinstance(error, StartError) else _OWN_FAILURE)

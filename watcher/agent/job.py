@@ -12,6 +12,7 @@ from runstow.store.system import holds, progress
 from runstow.watcher.agent.after_job import AfterJob
 from runstow.watcher.agent.beside_job import BesideJob
 from runstow.watcher.agent.job_recovery import JobEnd, JobRecovery
+from runstow.watcher.agent.job_restore import restore_for_job
 from runstow.watcher.agent.job_signals import JobSignals
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.settings import Config, Watch
@@ -44,6 +45,7 @@ class Job:
         say: Callable[[Outcome], None],
     ) -> None:
         self._repository = repository
+        self._watch = watch
         self._folder = folder
         only_the_folder = replace(watch, name=watch.ref(folder), path=folder)
         self._config = replace(config, watches=[only_the_folder])
@@ -56,14 +58,14 @@ class Job:
         """Whether work was left running, so that the process must not wait for its threads."""
         return self._after.was_cut_short
 
-    def run(self, command: list[str], *, force: bool = False) -> int:
+    def run(self, command: list[str], *, force: bool = False, restore: bool = False) -> int:
         """Returns the job's status, or the negative of a signal's number if that ended it."""
         signals = self._signals
         signals.install()
         with ExitStack() as supervision:
             with ExitStack() as hold:
                 with suppress(progress.Stopped), progress.listening(signals.stop_if_asked):
-                    self._recover_and_hold(hold, supervision, force=force)
+                    self._recover_and_hold(hold, supervision, force=force, restore=restore)
                 if signals.ended_by:
                     return -signals.ended_by
                 child = self._start(command)
@@ -81,13 +83,17 @@ class Job:
         killed_at = self._repository.clock.now() if was_killed else None
         return JobEnd(succeeded=status == 0 and not self._signals.ended_by, killed_at=killed_at)
 
-    def _recover_and_hold(self, hold: ExitStack, supervision: ExitStack, *, force: bool) -> None:
-        """Recover the folder, unless another rank has. Then mark it as held and as supervised.
+    def _recover_and_hold(
+        self, hold: ExitStack, supervision: ExitStack, *, force: bool, restore: bool
+    ) -> None:
+        """Restore and recover the folder, unless another rank has. Then hold and supervise it.
 
-        Each mark lasts until its stack is closed.
+        Each of these two lasts until its stack is closed.
         """
         with holds.gate(self._folder):
             if not holds.is_held(self._folder, holds.SUPERVISED):
+                if restore:
+                    restore_for_job(self._repository, self._watch, self._folder)
                 self._recovery.before_job(force=force)
             hold_fd = holds.hold(self._folder)
             hold.callback(os.close, hold_fd)
