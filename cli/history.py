@@ -108,14 +108,16 @@ def tag(
     output.line(options.store().tag(name, spec, expect=expect, message=message, meta=dict(meta)))
 
 
-@command("rm gpt/old", "rm 9f2c41d7")
+@command("rm gpt/old", "rm -r runs/gpt", "rm 9f2c41d7")
 @ref_argument("name")
-def rm(name: str) -> None:
+@click.option("-r", "--recursive", is_flag=True, help="Every ref at or below NAME: a whole run.")
+def rm(name: str, recursive: bool) -> None:
     """Retire a ref, or a hash that was put without one.
 
     Its history stays readable, and gc frees its content once the grace period is over.
     """
-    options.store().rm(name)
+    with output.progress_bar("removing"):
+        options.store().rm(name, recursive=recursive)
 
 
 @command("which model.safetensors", "which 9f2c41d7")

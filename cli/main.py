@@ -27,7 +27,7 @@ _SECTIONS = {
     },
     "Look inside": dict.fromkeys(["show", "diff"], "tensors"),
     "Keep up": {
-        **dict.fromkeys(["verify", "gc", "pack", "init"], "upkeep"),
+        **dict.fromkeys(["verify", "du", "gc", "pack", "init"], "upkeep"),
         **dict.fromkeys(["push", "pull", "remote"], "remotes"),
     },
     "Agent and tools": {

@@ -1,4 +1,4 @@
-"""The commands that look after the store itself: init, verify, gc and pack."""
+"""The commands that look after the store itself: init, verify, du, gc and pack."""
 
 import dataclasses
 import sys
@@ -71,6 +71,26 @@ def _print_verified(result: "Verified") -> None:
     if result.leftovers:
         summary += f"; {count(result.leftovers, 'harmless leftover')} for gc"
     output.line(summary)
+
+
+@command("du", "du sweep --json")
+@ref_argument("prefix", default="")
+@json_option
+def du(prefix: str, as_json: bool) -> None:
+    """Show the space that each run takes, largest first.
+
+    OWN is what no other run shares, and so what removing the run would free.
+    """
+    with output.progress_bar("measuring"):
+        runs = options.store().du(prefix)
+    if as_json:
+        output.json_lines(map(dataclasses.asdict, runs))
+    elif runs:
+        rows = [["SIZE", "OWN", "RUN"]]
+        for run in runs:
+            name = "(no ref)" if run.name == "/" else run.name
+            rows.append([show_size(run.bytes), show_size(run.own_bytes), name])
+        output.table(rows, right=[0, 1], shrink=output.on_screen(2))
 
 
 @command("gc", "gc runs/gpt --keep-last 2 --keep-within 14d --dry-run")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from runstow.store import specs
-from runstow.store.core import locking, names, objects, opening, reserve, views
+from runstow.store.core import locking, names, objects, opening, views
 from runstow.store.core.checksums import Record
 from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.core.trees import Node
@@ -23,6 +23,7 @@ from runstow.store.remotes import setting
 if TYPE_CHECKING:
     from runstow.store.history.search import Holder
     from runstow.store.maintenance.gc import Collected
+    from runstow.store.maintenance.run_usage import Usage
     from runstow.store.maintenance.verify import Verified
     from runstow.store.packs.packer import Packed
     from runstow.store.remotes.fetching import Fetcher
@@ -262,11 +263,24 @@ class Store:
             ref.move("tag", node, fields, expect, differs_in=fields)
         return node.hash
 
-    def rm(self, name: str) -> None:
-        """Retire a ref, or let go of a hash that was put without one. `gc` frees the space."""
-        ref = specs.find_removable(opening.open_store(self._root), name)
-        with locking.keeping(self._root):
-            reserve.even_if_full(self._root, lambda: ref.move("rm", None, {}))
+    def rm(self, name: str, *, recursive: bool = False) -> None:
+        """Retire a ref, or let go of a hash that was put without one. `gc` frees the space.
+
+        With `recursive`, it retires every ref at or below `name`.
+        """
+        from runstow.store.history import removing
+
+        root = opening.open_store(self._root)
+        if recursive:
+            removing.remove_all(root, name)
+        else:
+            removing.remove(specs.find_removable(root, name))
+
+    def du(self, prefix: str = "") -> list["Usage"]:
+        """The space that each run at or below `prefix` takes, largest first."""
+        from runstow.store.maintenance import run_usage
+
+        return run_usage.by_run(opening.open_store(self._root), prefix)
 
     def which(self, spec_or_path: PathLike) -> list["Holder"]:
         """The entries that hold these bytes, or held them, also inside trees."""

@@ -1,11 +1,14 @@
 """Specs: the ways to name content, and finding what one means.
 
 A spec is a hash, a ref, or a ref with a selector; after any of them may come `//` and a path.
+A name that is no ref stands for a path in the snapshot of the run around it.
 """
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple, Protocol
 
 from runstow.store.core import file_names, objects
@@ -16,7 +19,8 @@ from runstow.store.errors import ExpiredError, InputError, NotFoundError
 from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
-from runstow.store.system.text import shell_word
+from runstow.store.system.paths import is_within
+from runstow.store.system.text import count, shell_word
 
 MAX_SPEC_CHARS = 8192
 _MAX_SYMLINKS = 40
@@ -116,8 +120,11 @@ def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
             elsewhere.fetch_ref(ref.name)
         present = _existing(readings)
     if not present:
-        ref, _ = readings[-1]
-        raise no_such_ref(ref.name, _hint_for_missing(ref, name))
+        ref, selector = readings[-1]
+        found = _find_in_run(ref, selector, elsewhere)
+        if found is None:
+            raise no_such_ref(ref.name, _hint_for_missing(ref, name))
+        return found
     if may_be_hash and objects.with_prefix(root, name.lower()):
         raise InputError(f"{name} is ambiguous: write ref:{name} or blake3:{name}")
     if len(present) > 1 and not must_be_ref:
@@ -127,7 +134,80 @@ def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
             " write ref: before it to mean the ref, or give the entry's hash"
         )
     ref, selector = present[0]
-    return _content_of(root, _entry_of(ref, selector), base, elsewhere)
+    entry = _entry_of(ref, selector)
+    if selector is None and _may_be_outdated(entry):
+        with suppress(NotFoundError):
+            found = _find_in_newer_snapshot(root, entry, elsewhere)
+            if found:
+                return found
+    _warn_if_incomplete(entry, "")
+    return _content_of(root, entry, base, elsewhere)
+
+
+def _find_in_run(ref: Ref, selector: str | None, elsewhere: Elsewhere | None) -> Found | None:
+    """What a name that is no ref means. None if no snapshot is around it."""
+    from runstow.store.history import runs
+
+    root = ref.root
+    around = runs.newest_around(root, ref.name)
+    if around is None and elsewhere:
+        for other, _ in runs.refs_around(root, ref.name):
+            elsewhere.fetch_ref(other.name)
+        around = runs.newest_around(root, ref.name)
+    if around is None:
+        return None
+    newest, path = around
+    entry = _entry_of(Ref(root, newest.move.ref), selector)
+    return _find_in_snapshot(root, entry, path, elsewhere, selector)
+
+
+def _find_in_snapshot(
+    root: Root, entry: Move, path: str, elsewhere: Elsewhere | None, selector: str | None = None
+) -> Found:
+    spec = entry.ref if selector is None else f"{entry.ref}@{{{selector}}}"
+    whole = _content_of(root, entry, spec, elsewhere)
+    found = whole
+    if path:
+        label = f"the snapshot {spec}"
+        found = Found(_descend(root, whole.node, _parts_of(path), label, elsewhere))
+    _warn_if_incomplete(entry, path)
+    return found
+
+
+def _may_be_outdated(head: Move) -> bool:
+    """Whether the agent has stopped moving this ref, though its path may live on in a run."""
+    if head.op != "agent" or head.kept:
+        return False
+    return head.expired or "snapshot" in head.record or "deleted" in head.record
+
+
+def _find_in_newer_snapshot(root: Root, head: Move, elsewhere: Elsewhere | None) -> Found | None:
+    from runstow.store.history import runs
+
+    around = runs.newest_around(root, head.ref)
+    if around is None:
+        return None
+    snapshot, path = around
+    if not path or snapshot.time <= head.record["time"]:
+        return None
+    return _find_in_snapshot(root, snapshot.move, path, elsewhere)
+
+
+def _warn_if_incomplete(entry: Move, path: str) -> None:
+    """Warn of the subfolders of `path` that a snapshot leaves to snapshots of their own."""
+    if "snapshot" not in entry.record:
+        return
+    from runstow.store.history.snapshots import Snapshot
+
+    snapshot = Snapshot.of(entry)
+    apart = [folder for folder in snapshot.apart if is_within(folder, path)] if snapshot else []
+    if snapshot and apart:
+        name = shell_word(f"{snapshot.run}/{path}".removesuffix("/"))
+        warnings.warn(
+            f"{name} comes without {count(len(apart), 'folder')}, such as {apart[0]!r}, stored as"
+            f" runs of their own; `runstow restore {name} DEST` gives all",
+            stacklevel=2,
+        )
 
 
 def _readings(root: Root, text: str) -> Iterator[_Reading]:
@@ -151,7 +231,8 @@ def _hint_for_missing(ref: Ref, typed: str) -> str:
     """A remark on what the user may have meant, or ""."""
     folder = os.path.dirname(ref.name)
     while folder:
-        if Ref(ref.root, folder).exists():
+        head = next(Ref(ref.root, folder).moves(), None)
+        if head and head.hash and "snapshot" not in head.record:
             return f" (inside a directory, write {folder}/{typed.removeprefix(folder)})"
         folder = os.path.dirname(folder)
     if re.fullmatch("[0-9a-f]{4,7}", typed):
@@ -273,6 +354,8 @@ def _child_of(root: Root, folder: Node, name: str, elsewhere: Elsewhere | None) 
 
 def find_removable(root: Root, name: str) -> Ref:
     """What `rm NAME` means: a ref, or the pin of a hash that was put without one."""
+    from runstow.store.history.removing import may_hold_content
+
     prefix = name.removeprefix("blake3:").lower()
     may_be_hash = _HASH_PREFIX.fullmatch(prefix)
     candidates = []
@@ -280,7 +363,7 @@ def find_removable(root: Root, name: str) -> Ref:
         candidates.append(Ref.typed(root, name))
     if may_be_hash:
         candidates += refs.pins(root, prefix)
-    removable = [ref for ref in candidates if _may_hold_content(ref)]
+    removable = [ref for ref in candidates if may_hold_content(ref)]
     if len(removable) > 1:
         raise InputError(f"{name} is ambiguous: write ref:NAME, or blake3: and more digits")
     if removable:
@@ -288,12 +371,3 @@ def find_removable(root: Root, name: str) -> Ref:
     if may_be_hash and objects.with_prefix(root, prefix):
         raise NotFoundError(f"{name} is not kept by a put without a ref; see `runstow which`")
     raise no_such_ref(name)
-
-
-def _may_hold_content(ref: Ref) -> bool:
-    newest = next(ref.history(), None)
-    if newest is None:
-        return False
-    if not isinstance(newest, Move):
-        return True  # The line is damaged, so nobody can tell what it held.
-    return any(tip.hash for tip in ref.tips())
