@@ -1,6 +1,7 @@
 """The command `status`."""
 
 import sys
+from collections.abc import Iterator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,8 @@ from runstow.cli.options import command, json_option
 from runstow.store.system.text import count, show_duration, show_size
 
 if TYPE_CHECKING:
-    from runstow.watcher.agent.status import RunStatus, Status
+    from runstow.watcher.agent.run_status import RunStatus
+    from runstow.watcher.agent.status import Status
 
 _MAX_UNEVENTFUL_RUNS = 30
 
@@ -83,26 +85,51 @@ def _print_summary(state: "Status", now: float) -> None:
 def _print_runs(runs: list["RunStatus"], now: float, *, everything: bool) -> None:
     if not runs:
         return
-    hidden = set()
+    shown = runs
     if not everything:
-        uneventful = [run for run in runs if run["state"] == "ok" and not run["repairs"]]
-        uneventful.sort(key=lambda run: -(run["written"] or 0))
-        hidden = {run["path"] for run in uneventful[_MAX_UNEVENTFUL_RUNS:]}
+        uneventful = [run for run in runs if _is_uneventful(run)]
+        uneventful.sort(key=lambda run: -(run["written"] or run["checked"]))
+        hidden = {(run["name"], run["path"]) for run in uneventful[_MAX_UNEVENTFUL_RUNS:]}
+        shown = [run for run in runs if (run["name"], run["path"]) not in hidden]
     rows = [["RUN", "STATE", "NEWEST STORED", "", "REPAIRS"]]
-    rows += [_row(run, now) for run in runs if run["path"] not in hidden]
+    rows += [_row(run, now) for run in shown]
     output.line()
     output.table(rows, right=[4], shrink=0)
-    if hidden:
-        output.line(f"and {count(len(hidden), 'older run')}, all ok; --all lists them")
+    if len(shown) < len(runs):
+        output.line(f"and {count(len(runs) - len(shown), 'older run')}, all ok; --all lists them")
+    if any(run["gone"] for run in shown):
+        output.line("`runstow restore RUN` brings back a run that is gone")
+    _print_section("Notes", [note for run in shown for note in _notes_on(run)], [])
+
+
+def _is_uneventful(run: "RunStatus") -> bool:
+    return run["state"] == "ok" and not run["repairs"] and not run["nan_weights"]
+
+
+def _notes_on(run: "RunStatus") -> Iterator[str]:
+    from runstow.watcher.recovery.snapshots import left_out
+
+    nan_weights = run["nan_weights"]
+    if nan_weights:
+        step = nan_weights["step"]
+        where = f"in {nan_weights['checkpoint']}" if step is None else f"from step {step} on"
+        yield f"{run['name']}: its weights have NaN {where}"
+    if run["left_out"]:
+        yield f"{run['name']}: not in its snapshot: {left_out.describe(run['left_out'])}"
 
 
 def _row(run: "RunStatus", now: float) -> list[str]:
     what, when = "-", ""
     newest = run["newest"]
+    snapshot = run["snapshot"]
+    if newest and snapshot and "step" in snapshot["meta"] and "step" not in newest["meta"]:
+        newest = snapshot
     if newest:
-        what = _describe_result(newest, run["name"])
+        is_snapshot = newest == snapshot and "step" not in newest["meta"]
+        what = "snapshot" if is_snapshot else _describe_result(newest, run["name"])
         when = _ago(datetime.fromisoformat(newest["time"]).timestamp(), now)
-    return [run["name"], run["state"], what, when, str(run["repairs"])]
+    state = "gone" if run["gone"] else run["state"]
+    return [run["name"], state, what, when, str(run["repairs"])]
 
 
 def _describe_result(entry: dict[str, Any], run_name: str) -> str:

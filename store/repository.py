@@ -22,6 +22,7 @@ from runstow.store.history import (
     publishing,
     refs,
     restores,
+    runs,
     snapshot_draft,
     snapshots,
 )
@@ -31,6 +32,7 @@ from runstow.store.history.journal import Begin, End, FileState, Journal, Step, 
 from runstow.store.history.publishing import NewEntry, Published
 from runstow.store.history.refs import Ref
 from runstow.store.history.refs import note as entry_fields
+from runstow.store.history.runs import StoredRun
 from runstow.store.history.snapshot_draft import Draft
 from runstow.store.history.snapshots import Item, Listing, Scope, Snapshot, SnapshotField
 from runstow.store.repairs.content import Content
@@ -64,6 +66,7 @@ __all__ = [
     "Snapshot",
     "SnapshotField",
     "Step",
+    "StoredRun",
     "checkpoint_names",
     "entry_fields",
     "meta",
@@ -108,6 +111,9 @@ class Repository:
 
     def refs(self, prefix: str = "") -> Iterator[Ref]:
         return refs.each(self._root, prefix)
+
+    def stored_runs(self) -> list[StoredRun]:
+        return runs.stored_runs(self._root)
 
     def snapshots(self, run: str) -> Iterator[Snapshot]:
         """A run's snapshots, newest first."""

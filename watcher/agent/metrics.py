@@ -5,7 +5,8 @@ import prometheus_client
 from runstow.store.repository import Repository
 from runstow.store.system import disk
 from runstow.store.system.text import printable
-from runstow.watcher.agent.status import RUN_STATES, Status, status
+from runstow.watcher.agent.run_status import RUN_STATES
+from runstow.watcher.agent.status import Status, status
 
 
 def render(state: Status) -> bytes:

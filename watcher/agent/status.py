@@ -1,35 +1,20 @@
 """Did my runs survive the night? Put together from reports, logs and the repair journal."""
 
 from collections import Counter
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 from runstow.store import pushing
-from runstow.store.errors import RunstowError
 from runstow.store.repository import Repository
 from runstow.store.system.text import count
 from runstow.store.upkeep import Space, Upkeep
 from runstow.watcher import watches
+from runstow.watcher.agent import run_status
 from runstow.watcher.agent.reports import AgentReports
-from runstow.watcher.recovery import liveness, repair_history
+from runstow.watcher.agent.run_status import RunStatus
+from runstow.watcher.recovery import repair_history
 from runstow.watcher.recovery.reports import RunReport, RunReports
 
-RunState = Literal["ok", "running", "waiting", "attention"]
-RUN_STATES: tuple[RunState, ...] = ("ok", "running", "waiting", "attention")
 _HUNG_AFTER_SECONDS = 120
-
-
-class RunStatus(TypedDict):
-    """One run in `status --json`. Times are seconds since 1970."""
-
-    name: str
-    path: str
-    checked: float
-    written: float | None
-    state: RunState
-    newest: dict[str, Any] | None  # `ref`, `hash`, `time` and `meta` of its newest result
-    repairs: int
-    attention: list[dict[str, Any]]  # each with `path`, `text` and `command`
-    waiting: list[dict[str, Any]]
 
 
 class Status(TypedDict):
@@ -52,7 +37,7 @@ def status(repository: Repository) -> Status:
     repairs = _standing_repairs(repository, run_reports)
     agent_reports = AgentReports(repository).items()
     agents = [_agent(repository, name, dict(report)) for name, report in agent_reports]
-    runs = [_run(repository, report, repairs[report["path"]]) for report in run_reports]
+    runs = run_status.runs_in(repository, run_reports, repairs)
     push = _push(repository)
     problems = _problems_of_agents(agents)
     damaged = upkeep.known_damage()
@@ -114,43 +99,3 @@ def _push(repository: Repository) -> dict[str, Any] | None:
     behind_since = state.get("behind_since")
     lag_seconds = max(0, repository.clock.now() - behind_since) if behind_since else 0
     return {**state, "lag_seconds": lag_seconds}
-
-
-def _run(repository: Repository, report: RunReport, repairs: int) -> RunStatus:
-    def left_in(state: RunState) -> list[dict[str, Any]]:
-        return [dict(outcome) for outcome in report["left"] if outcome["state"] == state]
-
-    attention = left_in("attention")
-    waiting = left_in("waiting")
-    try:
-        newest = _newest_result(repository, report)
-    except RunstowError as error:
-        newest = None
-        attention.append({"path": report["path"], "text": str(error), "command": "runstow verify"})
-    state: RunState = "ok"
-    if attention:
-        state = "attention"
-    elif left_in("running") or liveness.is_held(report["path"]):
-        state = "running"
-    elif waiting:
-        state = "waiting"
-    return {
-        "name": report["name"],
-        "path": report["path"],
-        "checked": report["checked"],
-        "written": report.get("written"),
-        "state": state,
-        "newest": newest,
-        "repairs": repairs,
-        "attention": attention,
-        "waiting": waiting,
-    }
-
-
-def _newest_result(repository: Repository, report: RunReport) -> dict[str, Any] | None:
-    if "ref" not in report:
-        return None
-    head = repository.ref(report["ref"]).head()
-    if head is None or head.hash is None:
-        return None
-    return {key: head.record[key] for key in ("ref", "hash", "time", "meta")}
