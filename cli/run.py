@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import sys
+from typing import Any
 
 import click
 
 from runstow.cli import options, output
-from runstow.cli.options import SIZE, command
+from runstow.cli.options import DURATION, SIZE, command
 from runstow.store.errors import describe
 from runstow.watcher import watches
 from runstow.watcher.recovery.outcomes import Outcome
@@ -43,6 +44,17 @@ class _RunCommand(click.Command):
     help="Entries to keep for each ref [the watch's, or 3].",
 )
 @click.option(
+    "--keep-daily",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Also keep the last snapshot of each of N days.",
+)
+@click.option(
+    "--keep-rotated", is_flag=True, default=None, help="Keep the checkpoints that the job rotates."
+)
+@click.option("--snapshot-every", type=DURATION, help="Time between snapshots of logs [10m].")
+@click.option("--ignore", metavar="GLOB", multiple=True, help="Leave these out; can be repeated.")
+@click.option(
     "--min-free", type=SIZE, help="Store nothing that would leave less disk [1GB or more]."
 )
 def run(
@@ -51,8 +63,9 @@ def run(
     name: str | None,
     restore: bool,
     force: bool,
-    keep_last: int | None,
+    ignore: tuple[str, ...],
     min_free: int | None,
+    **settings: Any,
 ) -> None:
     """Recover DIR, run a job while storing, and recover again.
 
@@ -67,7 +80,7 @@ def run(
     try:
         if not os.path.lexists(folder):
             os.makedirs(folder, exist_ok=True)
-        watch = _watch_around(folder, name, keep_last)
+        watch = _watch_around(folder, name, ignore, settings)
         config = Config(min_free=min_free)
         supervised = Job(options.repository(), watch, os.path.realpath(folder), config, _say)
         status = supervised.run(list(job), force=force, restore=restore)
@@ -82,11 +95,13 @@ def run(
     sys.exit(status)
 
 
-def _watch_around(folder: str, name: str | None, keep_last: int | None) -> Watch:
+def _watch_around(
+    folder: str, name: str | None, ignore: tuple[str, ...], settings: dict[str, Any]
+) -> Watch:
+    """The watch around `folder`, with those of the settings that were given as flags."""
     watch = watches.around(options.repository(), folder, name)
-    if keep_last is None:
-        return watch
-    return dataclasses.replace(watch, keep_last=keep_last)
+    given = {key: value for key, value in settings.items() if value is not None}
+    return dataclasses.replace(watch, ignore=watch.ignore + ignore, **given)
 
 
 def _say(outcome: Outcome) -> None:

@@ -13,7 +13,7 @@ from runstow.store.repository import (
     Listing,
     Snapshot,
 )
-from runstow.store.system import disk
+from runstow.store.system import disk, holds, locks
 from runstow.store.system.paths import path_key
 from runstow.store.system.text import count, shell_word
 from runstow.store.upkeep import Upkeep
@@ -128,7 +128,7 @@ class Taker:
     def _wait_for_restore(self) -> None:
         """Half of a restored run must not become its newest snapshot."""
         self._attempt.retry_in = SETTLE_SECONDS
-        if not self._mode.unattended:
+        if not self._mode.unattended or not _is_gated(self._run.path):
             text = "no snapshot is taken, because a restore into it has not finished; run it again"
             self._need_attention(Outcome("attention", self._run.path, text, SNAPSHOT))
 
@@ -298,6 +298,15 @@ class Taker:
     def _need_attention(self, outcome: Outcome) -> None:
         self._attempt.outcomes.append(outcome)
         self._report["attention"].append(outcome.to_json())
+
+
+def _is_gated(folder: str) -> bool:
+    """A restore holds the gate for as long as it lives."""
+    try:
+        with holds.gate(folder, wait=0):
+            return False
+    except locks.BusyError:
+        return True
 
 
 def _files_of(listing: Listing) -> Listing:

@@ -147,7 +147,6 @@ class SnapshotTimer:
 
         if before and seen.file_count < before.file_count:
             state.changed_at = now
-            state.urgent["checkpoint"] = now  # The disk's margin goes by what is there.
         if not changed:
             return
         changed_at = self._monotonic_time_of(max(status.st_ctime for status in changed.values()))

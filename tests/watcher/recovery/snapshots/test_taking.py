@@ -271,3 +271,10 @@ def test_run_takes_one_when_its_job_ends(run, store):
     cli("run", run, "--min-free", "0", "--", "sh", "-c", "mkdir run/a; echo 1 > run/a/step")
     assert files_in(store, "run") == {"a/step": b"1\n"}
     assert snapshots_of("run")[0].scope == "job"
+
+
+def test_run_leaves_out_what_it_is_told_to_ignore(run, store):
+    for name in ("ckpt.bin", "wandb/x", "data/y"):
+        write(run / name, name)
+    cli("run", run, "--min-free", "0", "--ignore", "wandb", "--ignore", "data", "--", "true")
+    assert list(files_in(store, "run")) == ["ckpt.bin"]

@@ -3,9 +3,10 @@
 import shutil
 
 import pytest
-from helpers import ShiftedClock, agent, repository, wait_for, write
+from helpers import ShiftedClock, agent, left, repository, wait_for, write
 from snapshotting import files_in, snapshots_of
 
+from runstow.store.system import holds
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.recovery.snapshots import taking
 from runstow.watcher.recovery.snapshots.timer import SnapshotTimer
@@ -129,3 +130,12 @@ def test_a_real_agent_follows_a_job(run, store):
             write(run / f"ckpt_step_{step}.bin", str(step))
             wait_for(lambda step=step: len(snapshots_of("run")) == step)
     assert files_in(store, "run")["loss.csv"] == b"row\nrow\n"
+
+
+def test_a_restore_that_has_died_needs_attention_and_a_live_one_does_not(run, looker):
+    (run / ".runstow-tmp-restore").mkdir()
+    write(run / "ckpt_step_2.bin", "2")
+    with holds.gate(str(run)):
+        assert looker.look() == 1 and not left(looker.outcomes)
+    assert looker.look(after=60) == 1
+    assert "restore" in left(looker.outcomes)[0].text
