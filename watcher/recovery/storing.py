@@ -106,7 +106,9 @@ class Storer:
             return None
         if candidate.is_in_series:
             kept_folders.retire_superseded(repository, self._directory.history, candidate.step)
-        return _stored(candidate, published.node, last_entry)
+        # Another node's path says nothing here: the job may have moved from there.
+        is_from_here = last_entry is not None and last_entry.store == ref.root.id
+        return _stored(candidate, published.node, last_entry if is_from_here else None)
 
     def _meta_of(self, artifact: Artifact) -> dict[str, Any]:
         meta = dict(artifact.meta)
