@@ -17,6 +17,9 @@ from runstow.store.system.versions import is_unchanged
 # Each file as it was when its step was decided on; None if it was absent.
 Checked = dict[str, os.stat_result | None]
 REPAIR_TEMP = f"{disk.TEMP_PREFIX}repair-"
+# A restore's folder of copies, and the file in it that says that some may have moved into place.
+RESTORE_TEMP = f"{disk.TEMP_PREFIX}restore"
+RESTORE_BEGUN = "begun"
 # A file has such a name for a moment, between leaving its place and entering the store.
 HELD_PREFIX = ".runstow-held-"
 

@@ -8,6 +8,7 @@ from runstow.store.core import file_notes
 from runstow.store.core.file_notes import Notes
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
+from runstow.store.history import checkpoint_names
 from runstow.store.history.snapshots import Listing
 from runstow.store.system import disk, progress
 from runstow.store.system.source import hash_file
@@ -78,3 +79,27 @@ def plan(directory: Directory, listing: Listing) -> Plan:
             if os.path.lexists(directory.at(path)):
                 result.in_the_way.append(path)
     return result
+
+
+def later_checkpoints(directory: Directory, listing: Listing) -> list[str]:
+    """What the directory has beside the listing's checkpoints, with a higher step than theirs."""
+    last_steps: dict[str, int] = {}
+    for path in listing:
+        folder, name = os.path.split(path)
+        step = _step_of(name, os.path.basename(directory.at(folder)))
+        if step is not None:
+            last_steps[folder] = max(step, last_steps.get(folder, step))
+    found = []
+    for folder, last_step in last_steps.items():
+        real_folder = directory.at(folder)
+        for name in disk.list_names(real_folder):
+            step = _step_of(name, os.path.basename(real_folder))
+            if step is not None and step > last_step:
+                found.append(os.path.join(folder, name))
+    return sorted(found)
+
+
+def _step_of(name: str, folder_name: str) -> int | None:
+    if checkpoint_names.is_checkpoint_file(name):
+        return checkpoint_names.step_in(name)
+    return checkpoint_names.step_of_folder(name, folder_name, ())

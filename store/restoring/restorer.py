@@ -15,10 +15,11 @@ from runstow.store.history import refs, restores, selectors, snapshots
 from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.remotes.fetching import Fetcher
-from runstow.store.restoring import composing, destination, layers
+from runstow.store.restoring import composing, destination, layers, planning
 from runstow.store.restoring.composing import Composition, MissingContentError
 from runstow.store.restoring.layers import Layer
 from runstow.store.restoring.placing import Placer, Wanted
+from runstow.store.restoring.planning import Directory
 from runstow.store.restoring.results import Restored
 from runstow.store.system import disk, holds
 from runstow.store.system.paths import is_within, upwards
@@ -58,7 +59,13 @@ def restore(
     with _made(top, mode), holds.gate(top, wait=_SECONDS_FOR_GATE):
         if holds.is_held(top):  # A job may have started since the first look.
             destination.require_no_job(path)
-        return restorer.place(composition, path, force=force)
+        result = restorer.place(composition, path, force=force)
+    if composition.is_folder:
+        later = planning.later_checkpoints(Directory(root, path), composition.listing)
+        if later:
+            text = f"{path} also has {some_of(later)}, from which a job would resume instead"
+            result.notes.append(text)
+    return result
 
 
 def _parse(root: Root, spec: str) -> tuple[str, str | None, str]:

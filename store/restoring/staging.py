@@ -13,10 +13,10 @@ from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, InputError
 from runstow.store.history.snapshots import Item, Listing
 from runstow.store.remotes.fetching import Fetcher
+from runstow.store.repairs.file_states import RESTORE_BEGUN, RESTORE_TEMP
 from runstow.store.system import disk, progress, threads
 from runstow.store.system.source import hash_file, read_small
 
-NAME = f"{disk.TEMP_PREFIX}restore"
 _MAX_THREADS = 4
 
 
@@ -27,9 +27,9 @@ class Staging:
         self._root = root
         self._remote = remote
         self._top = top
-        self._path = os.path.join(top, NAME)
+        self._path = os.path.join(top, RESTORE_TEMP)
         self._files = f"{self._path}/files"
-        self._mark = f"{self._path}/begun"
+        self._mark = f"{self._path}/{RESTORE_BEGUN}"
         if os.path.islink(self._path) or os.path.isfile(self._path):
             raise InputError(f"{self._path} is in the way; delete it")
 

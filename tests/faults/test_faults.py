@@ -15,8 +15,7 @@ from stored_runs import attributes, snapshot
 
 from runstow.store import NotFoundError, Store
 from runstow.store.core import opening
-from runstow.store.repairs.file_states import HELD_PREFIX
-from runstow.store.restoring import staging
+from runstow.store.repairs.file_states import HELD_PREFIX, RESTORE_BEGUN, RESTORE_TEMP
 from runstow.store.system import disk
 
 
@@ -152,7 +151,7 @@ def _stored_run(run):
 def _assert_whole_or_marked(run, *states):
     """A directory that is between two states must say so, or it would get a snapshot."""
     found = contents(run)
-    assert found in states or staging.NAME in found
+    assert found in states or RESTORE_TEMP in found
 
 
 def test_restore(scene, in_memory):
@@ -202,7 +201,7 @@ def test_forced_restore(scene, in_memory, first):
             assert contents(run) == wanted
         with contextlib.suppress(NotFoundError):  # It was stopped before it changed anything.
             undo(run)
-            assert "begun" not in disk.list_names(f"{run}/{staging.NAME}")
+            assert RESTORE_BEGUN not in disk.list_names(f"{run}/{RESTORE_TEMP}")
         assert _visible(run) == old
 
     scene(restore, check)

@@ -12,7 +12,7 @@ from runstow.store.system import holds, progress
 from runstow.watcher.agent.after_job import AfterJob
 from runstow.watcher.agent.beside_job import BesideJob
 from runstow.watcher.agent.job_recovery import JobEnd, JobRecovery
-from runstow.watcher.agent.job_restore import restore_for_job
+from runstow.watcher.agent.job_restore import require_no_killed_restore, restore_for_job
 from runstow.watcher.agent.job_signals import JobSignals
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.settings import Config, Watch
@@ -94,6 +94,8 @@ class Job:
             if not holds.is_held(self._folder, holds.SUPERVISED):
                 if restore:
                     restore_for_job(self._repository, self._watch, self._folder)
+                elif not force:
+                    require_no_killed_restore(self._folder)
                 self._recovery.before_job(force=force)
             hold_fd = holds.hold(self._folder)
             hold.callback(os.close, hold_fd)

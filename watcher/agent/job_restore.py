@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from runstow.store import pushing
 from runstow.store.errors import ConflictError, NotFoundError, RemoteError, RunstowError, describe
+from runstow.store.repairs.file_states import RESTORE_TEMP
 from runstow.store.repository import Listing, Node, Repository, Snapshot
 from runstow.store.resuming import Composition, Restored, StoredRun
 from runstow.store.system.paths import is_within
@@ -38,6 +39,16 @@ def restore_for_job(repository: Repository, watch: Watch, folder: str) -> None:
         _JobRestore(repository, watch, folder).run()
     else:
         log.info("there is no store and no remote, so nothing is restored")
+
+
+def require_no_killed_restore(folder: str) -> None:
+    """For a job without --restore, which would resume from half a run, and get no snapshots."""
+    mark = f"{folder}/{RESTORE_TEMP}"
+    if os.path.lexists(mark):
+        raise ConflictError(
+            f"the job was not started, because a restore into {folder} has not finished;"
+            f" add --restore to finish it, or delete {mark}"
+        )
 
 
 class _JobRestore:

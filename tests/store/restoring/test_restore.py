@@ -133,6 +133,7 @@ def test_as_it_was_and_by_a_tag(store, gpt, tmp_path):
     assert contents(store.restore("paper", "tagged").path) == first
     assert contents(store.restore("paper/final", "part").path) == contents(gpt / "final")
     assert contents(store.restore("runs/gpt", "now", at="0s ago").path) == contents(gpt)
+    assert "also has checkpoint-2," in store.restore("runs/gpt", at=then).notes[0]
     with pytest.raises(NotFoundError, match="nothing was stored"):
         store.restore("runs/gpt", "never", at="3h ago")
     with pytest.raises(InputError, match="is not a time"):

@@ -25,9 +25,11 @@ from helpers import (
 from stored_runs import artifact
 
 from runstow.store import ConflictError, Store
+from runstow.store.repairs.file_states import RESTORE_BEGUN, RESTORE_TEMP
 from runstow.store.system import holds
 from runstow.watcher import watches
 from runstow.watcher.agent.job_restore import restore_for_job
+from runstow.watcher.recovery.snapshots import restores
 
 
 class Node:
@@ -284,3 +286,48 @@ def test_a_remote_that_cant_be_read_starts_nothing(a):
         done = cli("--store", store, "run", "--restore", a.run, *job, code=125)
         assert "mount its disk" in done.err
     assert not os.path.exists("started") and not os.path.exists("hub")
+
+
+@pytest.mark.xdist_group("s3")
+def test_through_a_bucket(a, b, bucket, monkeypatch):
+    monkeypatch.setenv("RUNSTOW_REMOTE", bucket)
+    a.train(1)
+    a.log("never pushed")
+    a.snapshot(push=False)
+    b.train(2)
+    a.train(3)
+    b.restore()
+    assert contents(b.run) == contents(a.run)
+    assert not b.store.push().problems and not b.store.pull().problems
+    assert Store("new").restore("gpt/step_3", "part").files == 2
+
+
+def test_a_restored_run_gets_no_new_entries(a):
+    a.restore()
+    for step in (5, 10):
+        write(a.run / f"checkpoints/step_{step}.safetensors", scenes.weights(step, 100))
+        a.save(step)
+        a.snapshot()
+    logs = {head.ref: a.store.log(head.ref) for head in a.store.ls()}
+    shutil.rmtree(a.run)
+    for node in (a, Node("b")):
+        node.restore()
+        node.snapshot()
+        assert {head.ref: node.store.log(head.ref) for head in node.store.ls()} == logs
+
+
+@pytest.mark.parametrize("folder", ["..", ".", "step_1"])
+def test_half_of_a_restore_gets_no_snapshot(a, folder):
+    a.train(1)
+    mark = write(a.run / folder / RESTORE_TEMP / RESTORE_BEGUN, "")
+    write(a.run / "latest", "half")
+    assert any("has not finished" in outcome.text for outcome in recover(a.run, a.store))
+    assert not restores.is_under_way(str(a.run))
+    with holds.gate(str(a.run)):
+        assert restores.is_under_way(str(a.run))
+    assert len(a.store.log("gpt")) == 1
+    if folder == ".":
+        assert "add --restore" in cli("run", a.run, "--", "true", code=125).err
+    shutil.rmtree(mark.parent)
+    a.snapshot()
+    assert len(a.store.log("gpt")) == 2

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from runstow.store.errors import ConflictError, DamageError, NoSpaceError, NotFoundError, describe
+from runstow.store.repairs.file_states import RESTORE_TEMP
 from runstow.store.repository import (
     CollectedError,
     Draft,
     Listing,
     Snapshot,
 )
-from runstow.store.system import disk, holds, locks
+from runstow.store.system import disk
 from runstow.store.system.paths import path_key
 from runstow.store.system.text import count, shell_word
 from runstow.store.upkeep import Upkeep
@@ -21,7 +22,7 @@ from runstow.watcher.recovery import margin
 from runstow.watcher.recovery.directory import Context
 from runstow.watcher.recovery.outcomes import SNAPSHOT, Outcome
 from runstow.watcher.recovery.runs import Run
-from runstow.watcher.recovery.snapshots import entries, left_out, reading, steps
+from runstow.watcher.recovery.snapshots import entries, left_out, reading, restores, steps
 from runstow.watcher.recovery.snapshots.inventory import Inventory, Walk
 from runstow.watcher.recovery.snapshots.reports import SnapshotReports
 from runstow.watcher.recovery.snapshots.wholeness import SETTLE_SECONDS, Circumstances, Wholeness
@@ -31,7 +32,6 @@ News = Literal["checkpoint", "files", "anything"]
 
 _TRIES = 4
 _RETRY_SECONDS = 1
-_RESTORE_FOLDER = f"{disk.TEMP_PREFIX}restore"
 _RANK = re.compile(r"rank[-_]?[0-9]+", re.IGNORECASE)
 
 
@@ -101,10 +101,11 @@ class Taker:
             self._attempt.outcomes.append(Outcome("note", self._run.path, text, SNAPSHOT))
 
     def _take(self, wanted: News) -> None:
-        if os.path.lexists(f"{self._run.path}/{_RESTORE_FOLDER}"):
-            self._wait_for_restore()
-            return
         walk = self._walk()
+        half_restored = restores.unfinished_in(walk)
+        if half_restored:
+            self._wait_for_restore(half_restored)
+            return
         if walk.fingerprint == self._report["fingerprint"]:
             self._attempt.is_settled = True
             return
@@ -125,11 +126,13 @@ class Taker:
         self._attempt.walk = Walk(self._context, self._run)
         return self._attempt.walk
 
-    def _wait_for_restore(self) -> None:
-        """Half of a restored run must not become its newest snapshot."""
+    def _wait_for_restore(self, folder: str) -> None:
         self._attempt.retry_in = SETTLE_SECONDS
-        if not self._mode.unattended or not _is_gated(self._run.path):
-            text = "no snapshot is taken, because a restore into it has not finished; run it again"
+        if not (self._mode.unattended and restores.is_under_way(folder)):
+            text = (
+                f"no snapshot is taken, because a restore into {folder} has not finished;"
+                f" run it again, or delete the {RESTORE_TEMP} there"
+            )
             self._need_attention(Outcome("attention", self._run.path, text, SNAPSHOT))
 
     def _read_base(self) -> None:
@@ -298,15 +301,6 @@ class Taker:
     def _need_attention(self, outcome: Outcome) -> None:
         self._attempt.outcomes.append(outcome)
         self._report["attention"].append(outcome.to_json())
-
-
-def _is_gated(folder: str) -> bool:
-    """A restore holds the gate for as long as it lives."""
-    try:
-        with holds.gate(folder, wait=0):
-            return False
-    except locks.BusyError:
-        return True
 
 
 def _files_of(listing: Listing) -> Listing:
