@@ -15,14 +15,14 @@ from runstow.store.remotes.fetching import Fetcher
 from runstow.store.repairs.actions import Action, Install, SetAside
 from runstow.store.restoring import planning, staging
 from runstow.store.restoring.planning import Directory, Plan
-from runstow.store.restoring.replacing import Replacer
+from runstow.store.restoring.replacing import Replacer, Subject
 from runstow.store.restoring.results import Restored
 from runstow.store.restoring.staging import Staging
 from runstow.store.system import disk
 from runstow.store.system.text import count, some_of
 from runstow.store.system.versions import FileVersion
 
-_BYTES_PER_ENTRY = 4096  # Even the smallest file takes a block.
+_BYTES_PER_ENTRY = 2048  # On average, a file leaves half of its last block unused.
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ class Placer:
         self._result = result
         self._staging = Staging(root, top, remote)
         self._replacer = Replacer(root, top)
+        self._pass_id = disk.random_id()[:12]
+        self._keeps_mark = False  # the mark is that of another restore, which was killed
 
     def run(self, when_whole: Callable[[], object]) -> None:
         """`when_whole` is called before the directory stops counting as half restored."""
@@ -64,28 +66,31 @@ class Placer:
             when_whole()
             return
 
+        is_ours = begun is not None and begun[0] == self._result.name
+        # One `undo` takes back a killed restore together with the one that finished it.
+        self._pass_id = begun[1] if begun and is_ours else self._pass_id
+        # One file does not make up for the rest of a restore that was killed.
+        self._keeps_mark = begun is not None and not is_ours and "" not in self._listing
         try:
             self._stage(plan)
+            self._move(plan, is_repair=self._wanted.force and begun is not None)
         except BaseException:
             with suppress(OSError):
-                self._end(keep_mark=begun is not None)
+                self._end(keep_mark=self._staging.begun() is not None)
             raise
-        name = self._result.name
-        # One `undo` takes back a killed restore together with the one that finished it.
-        pass_id = begun[1] if begun and begun[0] == name else disk.random_id()[:12]
-        # One file does not make up for the rest of a restore that was killed.
-        is_another_unfinished = begun is not None and begun[0] != name and "" not in self._listing
-        if not is_another_unfinished:
-            self._staging.begin(name, pass_id)
-        self._move(plan, pass_id, is_repair=self._wanted.force and begun is not None)
         self._set_attributes(plan, of_all=self._wanted.force or begun is not None)
         self._note_hashes(plan.to_write)
         when_whole()
-        self._end(keep_mark=is_another_unfinished)
+        self._end(keep_mark=self._keeps_mark)
         if "" in self._listing:
             with suppress(PermissionError):
                 staging.set_mtime(self._directory.top, self._listing[""])
             disk.sync_path(self._directory.top)
+
+    def _mark_as_begun(self) -> None:
+        """Until this, an error leaves the directory as it was."""
+        if not self._keeps_mark:
+            self._staging.begin(self._result.name, self._pass_id)
 
     def _end(self, *, keep_mark: bool) -> None:
         if keep_mark:
@@ -128,7 +133,7 @@ class Placer:
         top = self._directory.top
         if fetched_bytes:
             disk.require_space(self._root.path, fetched_bytes)
-        needed_bytes = entries * _BYTES_PER_ENTRY // 2
+        needed_bytes = entries * _BYTES_PER_ENTRY
         if os.stat(top).st_dev == os.stat(self._root.path).st_dev:
             needed_bytes += fetched_bytes
         try:
@@ -138,14 +143,14 @@ class Placer:
                 raise
             disk.require_space(top, needed_bytes)
 
-    def _move(self, plan: Plan, pass_id: str, *, is_repair: bool) -> None:
+    def _move(self, plan: Plan, *, is_repair: bool) -> None:
         """A new folder moves as a whole, so no job or agent sees half of a checkpoint."""
         result = self._result
         result.written = sum(self._listing[path].node.type != "tree" for path in plan.to_write)
         if plan.in_the_way or self._wanted.unwanted or (is_repair and plan.to_move):
-            self._move_as_repair(plan, pass_id)
+            self._move_as_repair(plan)
             return
-        # Pointers such as `latest` are files and symlinks, and come after the folders they name.
+        self._mark_as_begun()
         with disk.opened(self._directory.top) as anchor:
             for path in self._in_order(plan.to_move):
                 disk.rename_new(self._staging.at(path), self._directory.at(path))
@@ -153,16 +158,17 @@ class Placer:
             disk.sync_many(sorted(folders), anchor)
 
     def _in_order(self, paths: list[str]) -> list[str]:
+        """Pointers such as `latest` are files or symlinks, and follow the folders they name."""
         kinds = ["tree", "file", "link"]
         return sorted(paths, key=lambda path: kinds.index(self._listing[path].node.kind))
 
-    def _move_as_repair(self, plan: Plan, pass_id: str) -> None:
+    def _move_as_repair(self, plan: Plan) -> None:
         at = self._directory.at
         result = self._result
         result.replaced = len(plan.in_the_way)
         result.removed = sum(_files_in(at(path)) for path in self._wanted.unwanted)
         summary = _summary_of(result)
-        subject = str(result.path)
+        subject = Subject(str(result.path), self._pass_id, self._mark_as_begun)
 
         # A step has one path, so a folder can't take a file's place in one, nor the reverse.
         clearing: list[Action] = [
@@ -170,13 +176,13 @@ class Placer:
             for path in plan.in_the_way
             if self._listing[path].node.type == "tree" or _is_folder(at(path))
         ]
-        self._replacer.repair(clearing, pass_id, subject, f"make way to {summary}")
+        self._replacer.repair(clearing, subject, f"make way to {summary}")
         actions: list[Action] = [
             Install(at(path), self._staging.at(path), self._listing[path].node.hash)
             for path in self._in_order(plan.to_move)
         ]
         actions += [SetAside(at(path)) for path in sorted(self._wanted.unwanted)]
-        result.repair = self._replacer.repair(actions, pass_id, subject, summary)
+        result.repair = self._replacer.repair(actions, subject, summary)
 
     def _set_attributes(self, plan: Plan, *, of_all: bool) -> None:
         """Folders come last, because filling one moves its mtime."""

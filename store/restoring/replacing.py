@@ -1,8 +1,8 @@
 """Moving staged copies into place as a repair, so that `undo` brings back what was there."""
 
-import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 from runstow.store.core.root import Root
 from runstow.store.history.journal import Begin, End, Journal, repairs_in
@@ -16,6 +16,14 @@ from runstow.store.system import disk
 RULE = "restore"
 # A repair is one line of the journal, and lines have a limit.
 _MAX_ACTIONS = 10_000
+
+
+class Subject(NamedTuple):
+    """What the repairs of one restore share."""
+
+    path: str  # what is restored
+    pass_id: str
+    before_change: Callable[[], object]
 
 
 class Replacer:
@@ -38,21 +46,21 @@ class Replacer:
             steps.release_held(self._content, step)
         self._journal.end(self._journal_path, {"op": "abandoned", "id": begin["id"]})
 
-    def repair(self, actions: Sequence[Action], pass_id: str, path: str, summary: str) -> str:
-        """Carry out actions on different paths, at or below `path`. Returns the repair's id."""
-        repair_id = ""
+    def repair(self, actions: list[Action], subject: Subject, summary: str) -> str | None:
+        """Carry out actions on different paths. Returns the id of the last repair, if any."""
+        repair_id = None
         for start in range(0, len(actions), _MAX_ACTIONS):
-            some = itertools.islice(actions, start, start + _MAX_ACTIONS)
-            repair_id = self._repair(list(some), pass_id, path, summary)
+            repair_id = self._repair(actions[start : start + _MAX_ACTIONS], subject, summary)
         return repair_id
 
-    def _repair(self, actions: list[Action], pass_id: str, path: str, summary: str) -> str:
+    def _repair(self, actions: list[Action], subject: Subject, summary: str) -> str:
         with self._content.batch() as batch:
             ready = Preparation(self._content, batch, neighbours=[], margin_bytes=0)
             for action in actions:
                 ready.add(action)
             ready.require_unchanged()
-            begin = self._record_of(ready, pass_id, path, summary)
+            begin = self._record_of(ready, subject, summary)
+            subject.before_change()
             with batch.committed():
                 self._journal.begin(self._journal_path, begin)
         try:
@@ -64,18 +72,18 @@ class Replacer:
         self._journal.end(self._journal_path, end)
         return begin["id"]
 
-    def _record_of(self, ready: Preparation, pass_id: str, path: str, summary: str) -> Begin:
+    def _record_of(self, ready: Preparation, subject: Subject, summary: str) -> Begin:
         states = [state for step in ready.steps for state in (step["before"], step["after"])]
         folders = {os.path.dirname(step["path"]) for step in ready.steps}
         return {
             "id": disk.random_id()[:12],
-            "pass": pass_id,
+            "pass": subject.pass_id,
             "dir": self._top,
             "dir_identity": disk.identity_of(self._top),
-            "unit": [path],
+            "unit": [subject.path],
             "newest_ns": max((state["mtime_ns"] for state in states if state), default=0),
             "rule": RULE,
-            "path": path,
+            "path": subject.path,
             "summary": summary,
             "details": {},
             "steps": ready.steps,

@@ -161,10 +161,8 @@ class _JobRestore:
         origin = target.layers[0].move
         size = f"{count(result.files, 'file')}, {show_size(result.bytes)}"
         step = f"step {origin.meta['step']}, " if "step" in origin.meta else ""
-        log.info(
-            "restored %s as of %s on %s (%s%s)",
-            *(self._name, show_time(result.time), origin.host, step, size),
-        )
+        as_of = f"{show_time(result.time)} on {origin.host}"
+        log.info("restored %s as of %s (%s%s)", self._name, as_of, step, size)
         self._tell_of_repair(result)
         for note in result.notes:
             log.info("%s", note)
@@ -200,9 +198,10 @@ class _JobRestore:
     def _tell_of_repair(self, result: Restored) -> None:
         if result.repair:
             log.info(
-                "replaced %s and set aside %s; `runstow undo %s --id %s` takes that back",
-                *(count(result.replaced, "file"), f"{result.removed:,}"),
-                *(shell_word(self._path), result.repair),
+                "replaced %s and set aside %s; `runstow undo %s` takes that back",
+                count(result.replaced, "file"),
+                f"{result.removed:,}",
+                shell_word(self._path),
             )
 
     # Refusing.

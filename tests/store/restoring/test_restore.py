@@ -184,6 +184,15 @@ def test_undo_spares_a_restored_folder_that_was_written_to_since(store, gpt):
         undo(gpt)
 
 
+def test_a_restore_that_fails_before_its_first_change_leaves_no_mark(store, gpt):
+    (gpt / "train.sh").unlink()
+    os.mkfifo(gpt / "train.sh")
+    names = os.listdir(gpt)
+    with pytest.raises(InputError, match="not a regular file"):
+        store.restore("runs/gpt", force=True)
+    assert os.listdir(gpt) == names
+
+
 def test_nothing_is_written_through_a_symlink(store, gpt, run):
     shutil.rmtree(gpt / "final")
     (gpt / "final").symlink_to(run)
