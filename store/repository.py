@@ -1,6 +1,6 @@
 """The store as runstow's own watcher, writers and commands use it. It is not public.
 
-They go through this module, `upkeep` and `pushing`, and never into the store's folders.
+They go through this module, `upkeep`, `pushing` and `resuming`, and never into the store's folders.
 """
 
 from collections.abc import Callable, Iterator
@@ -191,5 +191,5 @@ class Repository:
 
 
 def root_of(repository: Repository) -> Root:
-    """For `upkeep` and `pushing`, the store's other two entry points."""
+    """For `upkeep`, `pushing` and `resuming`, the store's other entry points."""
     return repository._root
