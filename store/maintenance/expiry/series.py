@@ -24,6 +24,7 @@ class Series:
         self.ref = ref
         self.snapshots_since_rm = 0
         # The unexpired ones, each with the entry that came next, which may have expired.
+        # That is the next from its own directory if there is one, as two jobs may share a name.
         self.live: dict[Move, Move | None] = {}
         # The run that it was last part of. Version 0.1 did not record that.
         self.run = ""
@@ -33,6 +34,7 @@ class Series:
 
     def _read(self) -> None:
         successor = None
+        successors_by_folder: dict[str, Move] = {}
         is_past_rm = False
         for item in self.ref.standing():
             if isinstance(item, BadLine):
@@ -47,9 +49,11 @@ class Series:
                     self.retired.append(item)
                 continue
             self.run = self.run or run_of(item)
+            folder = os.path.dirname(source_of(item))
             if not item.expired:
-                self.live[item] = successor
+                self.live[item] = successors_by_folder.get(folder, successor)
             successor = item
+            successors_by_folder[folder] = item
 
     def surplus(self, policy: Policy, run: RunHistory) -> list[Move]:
         """The entries past `keep_last` that nothing protects."""

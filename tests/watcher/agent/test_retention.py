@@ -165,6 +165,16 @@ def test_an_earlier_experiment_keeps_its_last_checkpoint(job, pattern, how):
     assert job.kept() == [7, 107, 108, 109]
 
 
+@pytest.mark.parametrize("pattern", [SERIES, OVERWRITTEN])
+def test_two_jobs_that_share_a_name_at_once_do_not_pile_up(job, pattern):
+    folders = [job.folder, job.folder.parent / "elsewhere/run"]
+    for step in range(1, 7):
+        for first_number, folder in zip([0, 100], folders, strict=True):
+            job.folder = folder
+            job.train(pattern, [step], window=1, first_number=first_number)
+    assert {6, 106} <= set(job.kept()) <= {5, 6, 104, 105, 106}
+
+
 @pytest.mark.parametrize("pattern", EVERY_KIND)
 def test_a_job_that_moves_with_restore_is_one_experiment(job, pattern):
     for step in range(1, 7):
