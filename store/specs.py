@@ -188,7 +188,9 @@ def _find_in_newer_snapshot(root: Root, head: Move, elsewhere: Elsewhere | None)
     if around is None:
         return None
     snapshot, path = around
-    if not path or snapshot.time <= head.record["time"]:
+    # A deleted file gets its entry late, when its path may have been used again already.
+    is_older = snapshot.time <= head.record["time"] and "deleted" not in head.record
+    if not path or is_older:
         return None
     return _find_in_snapshot(root, snapshot.move, path, elsewhere)
 

@@ -288,6 +288,14 @@ def test_a_file_that_was_moved_ignored_or_removed_by_name_gets_no_entry(job, sto
     assert [entry.ref for entry in store.ls()] == ["run"] and len(job.live_snapshots()) == 1
 
 
+def test_a_deleted_file_does_not_hide_a_new_one_of_its_name(job, store):
+    job.settings = {"keep_last": 1}
+    job.train("shard-{}.parquet", [1, 2], window=1)
+    job.save("shard-1.parquet", 3)
+    job.visit()
+    assert read(store, "run/shard-1.parquet") == weights(3) and job.kept() == [1, 2, 3]
+
+
 def test_very_many_deleted_files_share_one_ref(job, store, monkeypatch):
     monkeypatch.setattr(deleted, "MAX_REFS_AT_ONCE", 1)
     job.settings = {"keep_last": 1}
