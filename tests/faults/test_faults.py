@@ -8,15 +8,28 @@ import shutil
 import faults
 import numpy as np
 import pytest
-from helpers import IS_LONG, age, contents, entries, left, put, read, recover, undo, write
+from helpers import (
+    IS_LONG,
+    age,
+    contents,
+    entries,
+    left,
+    put,
+    read,
+    recover,
+    repository,
+    undo,
+    write,
+)
 from safetensors.numpy import save
-from scenes import NPZ, WRECKS
+from scenes import NPZ, WRECKS, weights
 from stored_runs import attributes, snapshot
 
 from runstow.store import NotFoundError, Store
 from runstow.store.core import opening
 from runstow.store.repairs.file_states import HELD_PREFIX, RESTORE_BEGUN, RESTORE_TEMP
 from runstow.store.system import disk
+from runstow.store.upkeep import Policy, Upkeep
 
 
 @pytest.fixture
@@ -104,6 +117,32 @@ def test_gc(scene, in_memory):
         _assert_sound_and_tidy()
 
     scene(lambda: Store().gc(keep_last=2, grace=0), check)
+
+
+def test_retention(scene, in_memory):
+    run = in_memory / "run"
+    for step in range(3):
+        shutil.rmtree(run / "work", ignore_errors=True)
+        write(run / f"work/epoch_{step}.safetensors", weights(step))
+        write(run / f"work/shard-{step}", f"shard {step}")
+        recover(run, writer_gone=True, job_folder=str(run))
+
+    def work():
+        upkeep = Upkeep(repository().open())
+        upkeep.expirer(Policy("run", keep_last=1)).turn((), gate=list)
+        upkeep.collect()
+
+    def check(returned):
+        assert Store().verify().is_sound
+        work()
+        _assert_sound_and_tidy()
+        names = [entry.ref.removeprefix("run/work/") for entry in Store().ls()]
+        assert names == ["run", "epoch_2.safetensors", "shard-0", "shard-1"]
+        assert [len(Store().log(f"run/work/shard-{step}")) for step in (0, 1)] == [1, 1]
+        assert read(Store(), "run/work/shard-0") == b"shard 0"
+        assert [entry.expired for entry in Store().log("run")] == [False, True, True]
+
+    scene(work, check)
 
 
 def test_pack(scene):
