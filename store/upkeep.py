@@ -47,7 +47,7 @@ class Upkeep:
         return Expirer(self._root, policy, self.has_nan)
 
     def note_policy(self, policy: Policy) -> None:
-        """Have `keep_within` follow `keep_rotated`, in whichever process it is called."""
+        """Have every process that expires anything there follow this policy's `keep_rotated`."""
         policies.note(self._root, policy)
 
     def has_nan(self, node: Node) -> bool:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.history.entry import Move
 from runstow.store.maintenance import gc, usage
-from runstow.store.maintenance.expiry import policy
 from runstow.store.maintenance.expiry.expirer import Expirer, Expiry
 from runstow.store.maintenance.expiry.policy import Gate, NanTest, Policy
 
@@ -40,8 +39,7 @@ def free_bytes(root: Root) -> int:
 
 def keep_within(root: Root, limit_bytes: int, has_nan: NanTest) -> Trimmed:
     """Free space until the store fits, or until nothing is left that the agent may expire."""
-    sparing = policy.prefixes_that_keep_rotated(root)
-    expirer = Expirer(root, Policy("", keep_last=1).bare(), has_nan, keep_rotated_in=sparing)
+    expirer = Expirer(root, Policy("", keep_last=1).bare(), has_nan)
     giver = _Giver(root, [expirer], gate=list)
     return giver.give_back(lambda: usage.stored_bytes(root) - limit_bytes)
 

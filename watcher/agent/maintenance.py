@@ -168,10 +168,14 @@ class Maintenance:
         if not self._repository.exists():
             return False
         self._repository.open()
-        if not self._retention.needs_room():
+        if not self._needs_room():
             return False
         self._retention.room_gate.pushed = self._push_now()
-        return self._retention.make_room()
+        try:
+            return self._retention.make_room()
+        except (OSError, RunstowError) as error:
+            log.warning("making room fails: %s", describe(error))
+            return False
 
     def wind_up(self) -> None:
         """Push, and then apply retention."""

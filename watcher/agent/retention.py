@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from runstow.store.pushing import Pushed
-from runstow.store.repository import Move, Repository
+from runstow.store.repository import Cache, Move, Repository
 from runstow.store.system.text import count, show_size
 from runstow.store.upkeep import Expiry, Policy, Trimmed, Upkeep
 from runstow.watcher.recovery import margin
@@ -60,7 +60,8 @@ class Retention:
         self._changed_refs: set[str] = set()
         self._full_turn_due = repository.clock.monotonic() + _HOUR_SECONDS
         self._has_noted_policies = False
-        self._entries_to_collect = 0
+        # How many entries have expired since the last gc, which `run` may have had to stop.
+        self._uncollected: Cache[int] = repository.cache("uncollected")
         self._is_gc_due = False
         self._shortages: set[int] = set()
         # What could not be made room for. It is not tried again until something has changed.
@@ -90,15 +91,16 @@ class Retention:
                 total.add(expirer.turn(self._changed_refs, self.expiry_gate, all_runs=is_full_turn))
         finally:
             self.expiry_gate.pushed = None
-            self._entries_to_collect += len(total.expired)
+            if total.expired:
+                self._is_gc_due = True
+                self._uncollected.write(len(total.expired) + (self._uncollected.read() or 0))
         self.expiry_gate.is_waiting = total.is_waiting
         self._changed_refs = set()
         self._note_added(total)
         if is_full_turn:
             self._full_turn_due = now + _HOUR_SECONDS
             self._in_vain.clear()
-        # The hourly gc takes what has left its grace period.
-        self._is_gc_due = self._is_gc_due or is_full_turn or bool(self._entries_to_collect)
+            self._is_gc_due = True  # It takes what has left its grace period.
 
     def _note_added(self, expiry: Expiry) -> None:
         """Such an entry may push an older one of its ref out, so that ref has changed too."""
@@ -108,13 +110,15 @@ class Retention:
 
     def collect(self) -> None:
         """Free what has expired, and apply `max_store_size`."""
-        if self._is_gc_due:
+        expired = self._uncollected.read() or 0
+        if expired or self._is_gc_due:
             freed_bytes = self._upkeep.collect()
-            if freed_bytes >= _LEAST_LOGGED_BYTES:
-                entries = count(self._entries_to_collect, "entry")
-                log.info("expired %s, and freed %s", entries, show_size(freed_bytes))
             self._is_gc_due = False
-            self._entries_to_collect = 0
+            self._uncollected.remove()
+            if freed_bytes >= _LEAST_LOGGED_BYTES:
+                log.info(
+                    "expired %s, and freed %s", count(expired, "entry"), show_size(freed_bytes)
+                )
         if self._config.max_store_size is not None:
             self._keep_within(self._config.max_store_size)
 

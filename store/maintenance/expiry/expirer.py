@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -15,7 +15,12 @@ from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Snapshot
 from runstow.store.maintenance.expiry import deleted
 from runstow.store.maintenance.expiry.contents import Contents
-from runstow.store.maintenance.expiry.policy import Gate, NanTest, Policy
+from runstow.store.maintenance.expiry.policy import (
+    Gate,
+    NanTest,
+    Policy,
+    prefixes_that_keep_rotated,
+)
 from runstow.store.maintenance.expiry.rotation import Families
 from runstow.store.maintenance.expiry.runs import RunHistory
 from runstow.store.maintenance.expiry.saves import UNREADABLE
@@ -51,18 +56,13 @@ class _Pending:
 
 
 class Expirer:
-    """Applies one policy, turn after turn. Only the first turn reads every ref.
+    """Applies one policy, turn after turn. Only the first turn reads every ref."""
 
-    Rotated checkpoints are also kept at or below `keep_rotated_in`.
-    """
-
-    def __init__(
-        self, root: Root, policy: Policy, has_nan: NanTest, keep_rotated_in: Collection[str] = ()
-    ) -> None:
+    def __init__(self, root: Root, policy: Policy, has_nan: NanTest) -> None:
         self._root = root
         self._policy = policy
         self._has_nan = has_nan
-        self._keep_rotated_in = keep_rotated_in
+        self._keep_rotated_in: list[str] = []
         self._contents = Contents(root)
         self._has_read_all = False
         # By the run's name. The refs of version 0.1, which name no run, are each their own.
@@ -110,6 +110,7 @@ class Expirer:
         return RunHistory(self._root, run_name, self._has_nan, self._contents)
 
     def _take_in(self, changed_refs: Iterable[str]) -> None:
+        self._keep_rotated_in = prefixes_that_keep_rotated(self._root)
         prefix = self._policy.prefix
         found: Iterable[Ref] = (Ref(self._root, name) for name in changed_refs)
         if not self._has_read_all:
@@ -132,7 +133,7 @@ class Expirer:
         pending = self._pending[run]
         if len(series.live) > self._policy.keep_last:
             pending.long_refs.add(name)
-        if not self._policy_of(run).keep_rotated:
+        if not self._policy.keep_rotated:
             pending.families.add(series)
         if pending:
             self._due_runs.add(run)
@@ -165,7 +166,8 @@ class Expirer:
                     continue
                 surplus += series.surplus(policy, run)
                 surplus += series.surplus_snapshots(policy)
-        surplus += pending.families.surplus(policy.keep_last, run)
+        if not policy.keep_rotated:
+            surplus += pending.families.surplus(policy.keep_last, run)
         # The name of a job's folder may lie within a run that another watch looks after.
         if is_within(run.name, policy.prefix):
             surplus += [snapshot.move for snapshot in run.surplus(policy)]

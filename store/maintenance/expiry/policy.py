@@ -1,4 +1,4 @@
-"""Retention's settings, and the cache `policies`, which has the last ones that each watch had."""
+"""Retention's settings, and the cache `policies`, which has the names with `keep_rotated`."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypedDict
@@ -7,7 +7,7 @@ from runstow.store.core.caches import Cache
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.history.entry import Move
-from runstow.store.system.paths import path_key
+from runstow.store.system.paths import is_within, path_key
 
 # Given the entries that a rule has picked, a gate returns those that need not wait any longer.
 Gate = Callable[[list[Move]], list[Move]]
@@ -40,12 +40,13 @@ def _cache(root: Root) -> Cache[_Noted]:
 
 
 def note(root: Root, policy: Policy) -> None:
-    """Tell an agent that trims the whole store, and does not watch this name, what to spare."""
+    """Share `keep_rotated` with other processes: an agent must not take what a `run` keeps."""
     key = path_key(policy.prefix)
-    if policy.keep_rotated:
+    if not policy.keep_rotated:
+        if _cache(root).has(key):
+            _cache(root).remove(key)
+    elif not any(is_within(policy.prefix, other) for other in prefixes_that_keep_rotated(root)):
         _cache(root).write(_Noted(prefix=policy.prefix), key)
-    elif _cache(root).has(key):
-        _cache(root).remove(key)
 
 
 def prefixes_that_keep_rotated(root: Root) -> list[str]:

@@ -15,7 +15,7 @@ from runstow.store.maintenance.expiry.contents import Contents, short
 from runstow.store.maintenance.expiry.policy import NanTest, Policy
 from runstow.store.maintenance.expiry.saves import UNREADABLE, Saves
 from runstow.store.system import disk
-from runstow.store.system.paths import is_within
+from runstow.store.system.paths import upwards
 
 # Of so many of the newest snapshots, one will have been listed in an earlier turn.
 _NEIGHBOURS = 8
@@ -58,10 +58,9 @@ class RunHistory:
         return not self._experiments_at(path).isdisjoint(self._experiments_at(other_path))
 
     def _experiments_at(self, path: str) -> set[str]:
-        found = set()
-        for source, experiments in self._experiments_by_source.items():
-            if is_within(path, source):
-                found |= experiments
+        found: set[str] = set()
+        for folder in upwards(path):
+            found.update(self._experiments_by_source.get(folder, ()))
         return found
 
     # What no setting and no lack of space takes.

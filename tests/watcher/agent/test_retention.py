@@ -11,7 +11,9 @@ from safetensors.numpy import save as safetensors_bytes
 from runstow.store import ExpiredError, Store, api, pushing
 from runstow.store.maintenance.expiry import deleted
 from runstow.store.system.source import hash_file
+from runstow.watcher import watches
 from runstow.watcher.agent.maintenance import Maintenance
+from runstow.watcher.agent.retention import Retention
 from runstow.watcher.settings import Config, Watch
 
 
@@ -110,11 +112,37 @@ def test_the_store_rotates_with_the_job(job, pattern):
 def test_keep_rotated_keeps_them_all(job, pattern):
     job.settings = {"keep_rotated": True, "keep_last": 1}
     job.train(pattern, range(1, 6))
-    Job(job.folder.parent / "other", job.store).maintenance(max_store_size=1).wind_up()
+    elsewhere = Job(job.folder.parent / "other", job.store)
+    elsewhere.maintenance(max_store_size=1).wind_up()
     assert job.kept() == [1, 2, 3, 4, 5] and len(job.live_snapshots()) == 1
     job.settings = {"keep_last": 1}
     job.visit()
     assert job.kept() == [4, 5]
+
+
+def test_an_agent_spares_what_a_run_inside_its_watch_keeps(store, run):
+    outer = Job(run, store)
+    watches.record(repository(store), [Watch("run", str(run))])
+    inner = Job(run / "gpt", store)
+    kept = Config([Watch("run/gpt", str(inner.folder), keep_rotated=True)], min_free=0)
+    Maintenance(repository(store), kept).wind_up()
+    for step in range(1, 7):
+        inner.save(OWN_REFS.format(step), step)
+        inner.delete(OWN_REFS.format(step - 1))
+        inner.store_it()
+        outer.maintenance().wind_up()
+    assert inner.kept() == [1, 2, 3, 4, 5, 6] and store.log("run/gpt")[-1].expired
+
+
+def test_what_one_process_expired_the_next_one_frees(job):
+    job.train("ckpt.bin", [1, 2, 3])
+    job.save("ckpt.bin", 4)
+    job.store_it()
+    config = Config([Watch("run", str(job.folder))])
+    Retention(repository(job.store).open(), config, has_remote=lambda: False).expire()
+    assert job.kept() == [1, 2, 3, 4]
+    job.visit()
+    assert job.kept() == [2, 3, 4]
 
 
 def test_a_rotated_ref_is_hidden_until_the_job_saves_it_again(job, store):
