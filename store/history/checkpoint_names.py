@@ -101,6 +101,14 @@ def is_setting_or_log(name: str) -> bool:
     return name.lower().endswith(_OTHER_SUFFIXES) or name.startswith("events.out.tfevents.")
 
 
+def is_step_folder(path: str, families: Collection[str]) -> bool:
+    """For a folder whose files are not known. A bare number counts beside others of `families`."""
+    parent, slash, name = path.rpartition("/")
+    if step_of_folder(name, parent.rpartition("/")[2], ()) is not None:
+        return True
+    return _BARE_NUMBER.fullmatch(name) is not None and f"{parent}{slash}#" in families
+
+
 def is_checkpoint_file(name: str) -> bool:
     if name.lower().endswith(_OTHER_SUFFIXES):
         return name.endswith(".json") and _SURE_WORD.match(name) is not None

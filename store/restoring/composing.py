@@ -88,7 +88,8 @@ def compose(
     result = composer.result
     if not result.listing:
         composer.add_all(_newest_first(entries.named_by_people()))
-    result.left_out = [layer for layer in artifacts if _is_worth_naming(layer, result)]
+    families = _families_in(result.listing)
+    result.left_out = [layer for layer in artifacts if _is_worth_naming(layer, result, families)]
     return result
 
 
@@ -101,16 +102,32 @@ def _newest_first(found: list[Layer]) -> list[Layer]:
     return sorted(found, key=lambda layer: layer.time, reverse=True)
 
 
-def _is_worth_naming(layer: Layer, result: Composition) -> bool:
+def _is_worth_naming(layer: Layer, result: Composition, families: set[str]) -> bool:
     """Whether a ref has what the result lacks, unless that is a checkpoint that was rotated."""
     if not is_within(layer.name, result.name) or layers.is_released(layer.move):
         return False
     if not result.layers or layers.relative(layer.name, result.name) in result.listing:
         return False
-    has_step = checkpoint_names.step_in(os.path.basename(layer.name)) is not None
-    if has_step or layers.is_in_series(layer.move):
+    if _has_step(layers.relative(layer.name, result.name), families) or layers.is_in_series(
+        layer.move
+    ):
         return layer.time > result.layers[0].time
     return True
+
+
+def _families_in(listing: Listing) -> set[str]:
+    files = [path for path, item in listing.items() if item.node.kind == "file"]
+    return {each.family for each in checkpoint_names.checkpoints_among(files).values()}
+
+
+def _has_step(path: str, families: set[str]) -> bool:
+    """Whether a file has a step in its own name or in a folder's."""
+    folder, name = os.path.split(path)
+    while folder:
+        if checkpoint_names.is_step_folder(folder, families):
+            return True
+        folder = os.path.dirname(folder)
+    return checkpoint_names.step_in(name) is not None
 
 
 class _Composer:

@@ -272,6 +272,16 @@ def test_a_deleted_file_is_named_but_not_brought_back(store, run):
     assert store.restore("run/l0.npz").path == run / "l0.npz"
 
 
+@pytest.mark.parametrize("name", ["checkpoint_{}", "{}"])
+def test_a_file_of_a_rotated_step_folder_is_not_named(store, run, name):
+    old, new = name.format(1), name.format(2)
+    artifact(write(run / old / "model/w.npz", "old"), f"run/{old}/model/w.npz")
+    shutil.rmtree(run / old)
+    write(run / new / "_CHECKPOINT_METADATA", "{}")
+    snapshot(run, "run")
+    assert store.restore("run", "copy").notes == []
+
+
 def test_a_node_without_a_store_fetches_only_what_it_needs(store, gpt, tmp_path):
     old = store.hash("runs/gpt//checkpoint-1/weights")
     write(gpt / "checkpoint-1/weights", "newer")
