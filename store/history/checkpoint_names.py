@@ -135,9 +135,15 @@ def checkpoints_among(files: Collection[str]) -> dict[str, Checkpoint]:
         folder, _, name = path.rpartition("/")
         names_by_folder.setdefault(folder, []).append(name)
 
+    # A numbered folder that has no marker yet is known by those beside it.
+    marked_families = {
+        _checkpoint(folder, 0).family
+        for folder, names in names_by_folder.items()
+        if _BARE_NUMBER.fullmatch(folder.rpartition("/")[2]) and any(map(is_marker, names))
+    }
     found = {}
     for folder, names in names_by_folder.items():
-        whole_folder = _step_folder_around(folder, names_by_folder) or _plain_folder(folder, names)
+        whole_folder = _step_folder_around(folder, marked_families) or _plain_folder(folder, names)
         for name in names:
             path = f"{folder}/{name}" if folder else name
             if whole_folder:
@@ -147,13 +153,14 @@ def checkpoints_among(files: Collection[str]) -> dict[str, Checkpoint]:
     return found
 
 
-def _step_folder_around(folder: str, names_by_folder: dict[str, list[str]]) -> Checkpoint | None:
+def _step_folder_around(folder: str, marked_families: set[str]) -> Checkpoint | None:
     """The nearest step folder, or the outermost of the same step: checkpoint-9/global_step9."""
     found = None
     while folder:
         parent, _, name = folder.rpartition("/")
-        parent_name = parent.rpartition("/")[2]
-        step = step_of_folder(name, parent_name, names_by_folder.get(folder, ()))
+        step = None
+        if is_step_folder(folder, marked_families):
+            step = int(name) if name.isdecimal() else step_in(name)
         if step is not None and (found is None or found.step == step):
             found = _checkpoint(folder, step)
         folder = parent

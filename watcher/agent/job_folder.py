@@ -78,6 +78,7 @@ class JobFolder:
     def torn_resume_points(self) -> list[str]:
         """The checkpoints and pointers that a kill has cut short, each as a file or a folder."""
         checkpoints = {each.path for each in self._inventory.checkpoints.values()}
+        checkpoints |= self._wholeness.empty_checkpoints
         return sorted(
             path
             for path in self._wholeness.unfinished

@@ -231,6 +231,14 @@ def test_on_the_same_node_torn_checkpoints_are_made_whole_and_edits_stay(a):
     assert contents(a.run) == wanted
 
 
+def test_on_the_same_node_a_step_folder_that_is_still_empty_is_set_aside(a):
+    a.train(10)
+    before = contents(a.run)
+    (a.run / "step_20").mkdir()
+    a.restore()
+    assert contents(a.run) == before
+
+
 def test_a_run_that_has_only_the_first_releases_refs(a, b, caplog):
     caplog.set_level(logging.INFO)
     write(a.run / "checkpoint-5/weights", "five")

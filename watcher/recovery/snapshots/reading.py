@@ -100,7 +100,7 @@ class Reader:
         self._carry_over(listing, self._wholeness.unfinished | unreadable)
         # A job may delete its only checkpoint to make room for the next.
         is_saving = any(map(is_unfinished, inventory.checkpoints))
-        if was_killed or is_saving:
+        if was_killed or is_saving or self._wholeness.empty_checkpoints:
             self._carry_over(listing, self._last_of_emptied_families(listing))
         return listing
 

@@ -14,6 +14,7 @@ from runstow.store.repository import Checkpoint, Item, Listing, checkpoint_names
 from runstow.store.system import mounts
 from runstow.store.system.versions import digest_of_versions
 from runstow.store.tensors.formats import detect
+from runstow.watcher.layouts import roles
 from runstow.watcher.recovery import liveness
 from runstow.watcher.recovery.snapshots.inventory import Inventory, folders_above
 
@@ -54,11 +55,14 @@ class Wholeness:
         self._base_members: dict[Checkpoint, list[str]] = {}
         for path, checkpoint in checkpoints_in(base).items():
             self._base_members.setdefault(checkpoint, []).append(path)
+        self._all_families = {each.family for each in [*self._members, *self._base_members]}
 
         self.changed = {path for path, status in self._files.items() if self._differs(path, status)}
         # Files, and folders as a whole, that keep their last whole version or are absent.
         self.unfinished: set[str] = set()
         self.cut_short: dict[str, str] = {}
+        # Those of the unfinished that are checkpoint folders without a file.
+        self.empty_checkpoints: set[str] = set()
         # In how many seconds the verdict may change though no file does.
         self.look_again_in: float | None = None
 
@@ -69,6 +73,8 @@ class Wholeness:
         for family in self._families.values():
             for index, checkpoint in enumerate(family):
                 self._judge_checkpoint(checkpoint, family[index - 1 : index], family[-1])
+        self.empty_checkpoints.update(filter(self._is_start_of_a_save, self._empty_folders()))
+        self.unfinished |= self.empty_checkpoints
 
     def is_unfinished(self, path: str) -> bool:
         if not self.unfinished:
@@ -161,7 +167,11 @@ class Wholeness:
         saved = [path for path in members if not self._inventory.is_log(path)]
         in_base = self._base_members.get(checkpoint, [])
         has_lost_files = not self._files.keys() >= set(in_base)
-        if not saved or (self.changed.isdisjoint(saved) and not has_lost_files):
+        if not saved:
+            if checkpoint is newest and self._has_only_logs_so_far(checkpoint, before):
+                self.unfinished.add(folder)
+            return
+        if self.changed.isdisjoint(saved) and not has_lost_files:
             return
 
         statuses = [self._inventory.folders[folder], *(self._files[path] for path in saved)]
@@ -178,6 +188,30 @@ class Wholeness:
             return
         if self._is_fresh(statuses) or self._was_cut_short(folder, statuses):
             self.unfinished.add(folder)
+
+    def _has_only_logs_so_far(self, checkpoint: Checkpoint, before: list[Checkpoint]) -> bool:
+        earlier = self._earlier_sizes(checkpoint, before)
+        had_more = not all(roles.is_log(os.path.basename(path)) for path in earlier)
+        return had_more and self._is_half_written(checkpoint, earlier)
+
+    def _empty_folders(self) -> set[str]:
+        """The folders with no file to store at any depth. They may have temps."""
+        parents = {os.path.dirname(path) for path in [*self._files, *self._inventory.links]}
+        in_use = {above for parent in parents for above in folders_above(parent)}
+        return self._inventory.folders.keys() - parents - in_use - {""}
+
+    def _is_start_of_a_save(self, folder: str) -> bool:
+        """Whether a job that resumes would take this empty folder for its checkpoint, and fail."""
+        has_step = checkpoint_names.is_step_folder(folder, self._all_families)
+        if not (has_step or checkpoint_names.is_checkpoint_folder(os.path.basename(folder))):
+            return False
+        was_empty = all(checkpoint.path != folder for checkpoint in self._base_members)
+        if self._known.has_succeeded or (was_empty and folder in self._base):
+            return False
+        if has_step and was_empty:
+            return True
+        statuses = [self._inventory.folders[folder]]
+        return self._is_fresh(statuses) or self._was_cut_short(folder, statuses)
 
     def _earlier_sizes(self, checkpoint: Checkpoint, before: list[Checkpoint]) -> dict[str, int]:
         """The files of the family's previous whole checkpoint, by their paths within it."""

@@ -202,6 +202,40 @@ class TestWhatIsUnfinished:
         assert sorted(files_in(store, "run")) == ["step_1/moments", "step_1/weights"]
         assert report_of(run)["left_out"]["examples"] == {"unfinished": "step_2"}
 
+    @pytest.mark.parametrize("name", ["checkpoint_{}", "ckpts/{}", "{}"])
+    @pytest.mark.parametrize("so_far", ["", "rank_0/", ".tmpa1B2c3", "scores.txt"])
+    @pytest.mark.parametrize("keeps_last", [True, False])
+    def test_a_step_folder_that_has_no_weights_yet(self, run, store, name, so_far, keeps_last):
+        old, new = name.format(1), name.format(2)
+        for member in ("weights", "scores.txt", "_CHECKPOINT_METADATA"):
+            write(run / old / member, member)
+        recover(run, job_folder=str(run))
+        if not keeps_last:
+            shutil.rmtree(run / old)
+        folder, _, file_name = so_far.rpartition("/")
+        (run / new / folder).mkdir(parents=True)
+        if file_name:
+            write(run / new / file_name, "x")
+        write(run / "train.log", "saving")
+        recover(run, job_folder=str(run))
+        assert new not in listing_of("run") and f"{old}/weights" in files_in(store, "run")
+
+    def test_a_folder_that_a_kill_left_emptied_for_the_next_save(self, run, store):
+        write(run / "ckpt_step_1.bin", "1")
+        write(run / "last/weights", "whole")
+        recover(run)
+        (run / "last/weights").unlink()
+        recover(run, job_killed_at=time.time())
+        assert files_in(store, "run")["last/weights"] == b"whole"
+
+    def test_not_an_empty_step_folder_of_a_job_that_succeeded(self, run, store):
+        write(run / "ckpt.bin", "x")
+        (run / "epoch_3").mkdir()
+        recover(run, job_succeeded=True)
+        write(run / "train.log", "later")
+        recover(run)
+        assert "epoch_3" in listing_of("run")
+
     def test_the_only_checkpoint_was_deleted_to_make_room(self, run, store):
         write(run / "ckpt_step_1.bin", "1")
         recover(run)
