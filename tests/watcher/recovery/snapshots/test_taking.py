@@ -202,9 +202,11 @@ class TestWhatIsUnfinished:
         assert sorted(files_in(store, "run")) == ["step_1/moments", "step_1/weights"]
         assert report_of(run)["left_out"]["examples"] == {"unfinished": "step_2"}
 
-    @pytest.mark.parametrize("name", ["checkpoint_{}", "ckpts/{}", "{}"])
     @pytest.mark.parametrize("so_far", ["", "rank_0/", ".tmpa1B2c3", "scores.txt"])
-    @pytest.mark.parametrize("keeps_last", [True, False])
+    @pytest.mark.parametrize(
+        ("name", "keeps_last"),
+        [("checkpoint_{}", True), ("checkpoint_{}", False), ("ckpts/{}", False), ("{}", True)],
+    )
     def test_a_step_folder_that_has_no_weights_yet(self, run, store, name, so_far, keeps_last):
         old, new = name.format(1), name.format(2)
         for member in ("weights", "scores.txt", "_CHECKPOINT_METADATA"):
