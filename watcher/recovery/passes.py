@@ -136,15 +136,20 @@ class Pass:
             return
         self._storer = Storer(visit.directory)
         try:
-            until_lull = Pacing(visit.directory).until_lull()
-            # The snapshot is first, so that no push has a checkpoint that can't be restored.
-            if self._snapshot_timer:
-                visit.outcomes += self._snapshot_timer.take_if_due(visit.directory, until_lull)
-            for outcome in self._storer.store_all(visit.artifacts, until_lull):
-                visit.outcomes.append(outcome)
+            self._snapshot_and_store(visit, self._storer)
         except Exception as error:
             visit.outcomes.append(_outcome_of_error(visit.directory.path, error))
         self._storer = None
+
+    def _snapshot_and_store(self, visit: Visit, storer: Storer) -> None:
+        """The snapshot is first, so that no push has a checkpoint that can't be restored."""
+        until_lull = Pacing(visit.directory).until_lull()
+        if self._snapshot_timer:
+            visit.outcomes += self._snapshot_timer.take_if_due(visit.directory, until_lull)
+            if self._snapshot_timer.is_checkpoint_paused(visit.directory):
+                return
+        for outcome in storer.store_all(visit.artifacts, until_lull):
+            visit.outcomes.append(outcome)
 
     @property
     def unstored(self) -> list[str]:

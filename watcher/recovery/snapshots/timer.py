@@ -53,6 +53,8 @@ class _RunState:
     changed_at: float = -_NEVER  # the last change to anything but a log
     pending_since: float = _NEVER
     not_before: float = -_NEVER
+    paused_until: float = -_NEVER  # after an attempt that found nothing
+    has_untried_checkpoint: bool = False  # one has changed since the last attempt
     backoff_seconds: float = _FIRST_BACKOFF_SECONDS
     # What an attempt must look for before `snapshot_every` is over, and when.
     urgent: dict[News, float] = field(default_factory=dict)
@@ -107,6 +109,14 @@ class SnapshotTimer:
             outcomes.append(Outcome.deferred(directory.path, max(seconds, until_lull)))
         return outcomes
 
+    def is_checkpoint_paused(self, directory: RunDirectory) -> bool:
+        """After `take_if_due`: whether only a pause puts off a new checkpoint's snapshot."""
+        seen = self._seen.get(directory.path)
+        state = self._runs.get(seen.run_path) if seen and not seen.is_stored else None
+        if state is None or not state.has_untried_checkpoint:
+            return False
+        return state.not_before <= self._clock.monotonic() < state.paused_until
+
     def _until_lull_of_run(
         self, state: _RunState, directory: RunDirectory, seconds: float
     ) -> float:
@@ -152,6 +162,7 @@ class SnapshotTimer:
         changed_at = self._monotonic_time_of(max(status.st_ctime for status in changed.values()))
         state.changed_at = max(state.changed_at, changed_at)
         if _has_checkpoint_or_pointer(run, changed):
+            state.has_untried_checkpoint = True
             state.urgent["checkpoint"] = now
         if changed_at <= state.checkpoint_at + _COMPANION_SECONDS:
             state.urgent["files"] = changed_at + self._quiet_seconds
@@ -166,7 +177,7 @@ class SnapshotTimer:
         times: dict[News, float] = {"anything": max(regular_at, quiet_at)}
         times |= state.urgent
         now = self._clock.monotonic()
-        due = max(state.not_before, min(times.values()))
+        due = max(state.not_before, state.paused_until, min(times.values()))
         in_order: tuple[News, ...] = ("anything", "files", "checkpoint")
         wanted = next(news for news in in_order if times.get(news, _NEVER) <= max(now, due))
         return wanted, due - now
@@ -180,9 +191,7 @@ class SnapshotTimer:
         self._note_attempt(state, attempt, wanted, now)
         if not attempt.was_taken:
             pause_seconds = (time.thread_time() - started_cpu) / _FRUITLESS_SHARE
-            state.not_before = max(
-                state.not_before, now + min(pause_seconds, _LONGEST_PAUSE_SECONDS)
-            )
+            state.paused_until = now + min(pause_seconds, _LONGEST_PAUSE_SECONDS)
         walked = attempt.walk.directories if attempt.walk else []
         if attempt.is_settled and all(each.path != directory.path for each in walked):
             walked = [*walked, directory]
@@ -194,6 +203,7 @@ class SnapshotTimer:
         return [outcome for outcome in attempt.outcomes if not outcome.is_left]
 
     def _note_attempt(self, state: _RunState, attempt: Attempt, wanted: News, now: float) -> None:
+        state.has_untried_checkpoint = False
         if attempt.was_taken:
             state.taken_at = now
         if attempt.has_new_checkpoint:

@@ -3,12 +3,13 @@
 import shutil
 
 import pytest
-from helpers import ShiftedClock, agent, left, repository, wait_for, write
+import scenes
+from helpers import ShiftedClock, agent, entries, left, repository, wait_for, write
 from snapshotting import files_in, snapshots_of
 
 from runstow.store.system import holds
 from runstow.watcher.recovery.passes import Pass
-from runstow.watcher.recovery.snapshots import taking
+from runstow.watcher.recovery.snapshots import taking, timer
 from runstow.watcher.recovery.snapshots.timer import SnapshotTimer
 from runstow.watcher.settings import Mode, Watch
 
@@ -53,6 +54,17 @@ def test_a_checkpoint_has_one_at_once_with_the_logs_of_then(run, store, looker):
     write(run / "ckpt_step_2.bin", "2")
     assert looker.look(after=1) == 2
     assert files_in(store, "run")["logs/train.log"] == b"step 2"
+
+
+def test_a_checkpoints_own_ref_waits_while_its_snapshot_does(run, store, looker, monkeypatch):
+    monkeypatch.setattr(timer, "_FRUITLESS_SHARE", 1e-9)  # as for a run that is slow to walk
+    with open(run / "step_2.safetensors", "wb") as file:
+        assert looker.look() == 1
+        file.write(scenes.weights(2))
+    assert looker.look(after=1) == 1
+    assert not entries(store, "run/step_2.safetensors")
+    assert looker.look(after=10) == 2
+    assert entries(store, "run/step_2.safetensors")
 
 
 @pytest.mark.parametrize("name", ["train.log", "data/1.bin", "new/folder/x"])
