@@ -213,6 +213,25 @@ def test_a_job_that_moves_with_restore_is_one_experiment(job, pattern):
     assert job.kept() == [4, 5, 6]
 
 
+@pytest.mark.parametrize("pattern", [OWN_REFS, SERIES, ONLY_IN_SNAPSHOTS])
+def test_a_new_node_expires_what_it_never_fetched_and_loses_nothing(job, pattern, monkeypatch):
+    hub = Store(job.store.path.parent / "hub")
+    hub.init()
+    monkeypatch.setenv("RUNSTOW_REMOTE", str(hub.path))
+    for step in range(1, 13):
+        if step in (4, 7):
+            shutil.rmtree(job.folder)
+            job.store = Store(job.store.path.parent / f"node-{step}")
+            job.store.restore("run", job.folder)
+        job.delete(f"shard-{step - 1}")
+        write(job.folder / f"shard-{step}", f"shard {step}")
+        job.train(pattern, [step], window=1)
+    assert job.kept() == [10, 11, 12] and len(job.live_snapshots()) == 3
+    hub.gc(grace=0)
+    assert hub.verify().is_sound and all(map(hub.resolve, job.hashes.values()))
+    assert read(job.store, "run/shard-6") == b"shard 6"
+
+
 @pytest.mark.parametrize("pattern", [OVERWRITTEN, ONLY_IN_SNAPSHOTS])
 def test_going_back_to_an_older_snapshot_keeps_the_newest(job, pattern):
     job.train(pattern, range(1, 4), window=1)
