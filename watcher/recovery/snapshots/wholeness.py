@@ -4,6 +4,7 @@ A layout's word comes first. The rules here need no knowledge of the producer, s
 checkpoint with the one before it, and with its own version in the last snapshot.
 """
 
+import itertools
 import json
 import os
 import re
@@ -52,6 +53,11 @@ class Wholeness:
         self._families: dict[str, list[Checkpoint]] = {}
         for checkpoint in sorted(self._members, key=lambda each: each.step or 0):
             self._families.setdefault(checkpoint.family, []).append(checkpoint)
+        self._previous = {
+            later: earlier
+            for family in self._families.values()
+            for earlier, later in itertools.pairwise(family)
+        }
         self._base_members: dict[Checkpoint, list[str]] = {}
         for path, checkpoint in checkpoints_in(base).items():
             self._base_members.setdefault(checkpoint, []).append(path)
@@ -71,8 +77,8 @@ class Wholeness:
             if not self.is_unfinished(path) and not self._is_whole_file(path):
                 self.hold_back(path)
         for family in self._families.values():
-            for index, checkpoint in enumerate(family):
-                self._judge_checkpoint(checkpoint, family[index - 1 : index], family[-1])
+            for checkpoint in family:
+                self._judge_checkpoint(checkpoint, newest=family[-1])
         self.empty_checkpoints.update(filter(self._is_start_of_a_save, self._empty_folders()))
         self.unfinished |= self.empty_checkpoints
 
@@ -132,7 +138,14 @@ class Wholeness:
             return True
         if is_sound is not None:
             return is_sound
-        return not (self._has_shrunk(path) and self._was_cut_short(path, [status]))
+        was_killed = self._known.killed_at is not None or path in self._known.cut_short
+        if not (was_killed and self._has_shrunk(path)):
+            return True
+        # Compressed files and manifests differ in size from one save to the next.
+        checkpoint = self._inventory.checkpoints.get(path)
+        if checkpoint and self._closing_marker(checkpoint) not in (None, path):
+            return True
+        return not self._was_cut_short(path, [status])
 
     def _may_be_torn(self, path: str) -> bool:
         """Whether a file is worth a look inside. A job that resumes reads these."""
@@ -149,17 +162,12 @@ class Wholeness:
         if checkpoint is None:
             return False
         inner = path.removeprefix(checkpoint.path)
-        family = self._families[checkpoint.family]
-        index = family.index(checkpoint)
-        earlier = self._earlier_sizes(checkpoint, family[index - 1 : index])
+        earlier = self._earlier_sizes(checkpoint)
         return not size_bytes or size_bytes < earlier.get(inner, 0)
 
     # Checkpoint folders.
 
-    def _judge_checkpoint(
-        self, checkpoint: Checkpoint, before: list[Checkpoint], newest: Checkpoint
-    ) -> None:
-        """`before` has the one that precedes it in its family, if that is still there."""
+    def _judge_checkpoint(self, checkpoint: Checkpoint, newest: Checkpoint) -> None:
         folder = checkpoint.path
         if folder not in self._inventory.folders or self.is_unfinished(folder):
             return
@@ -168,7 +176,7 @@ class Wholeness:
         in_base = self._base_members.get(checkpoint, [])
         has_lost_files = not self._files.keys() >= set(in_base)
         if not saved:
-            if checkpoint is newest and self._has_only_logs_so_far(checkpoint, before):
+            if checkpoint is newest and self._has_only_logs_so_far(checkpoint):
                 self.unfinished.add(folder)
             return
         if self.changed.isdisjoint(saved) and not has_lost_files:
@@ -179,18 +187,35 @@ class Wholeness:
             rewritten = [path in self.changed for path in saved if path in self._base]
             is_complete = not has_lost_files and all(rewritten)
         else:
-            earlier = self._earlier_sizes(checkpoint, before)
+            earlier = self._earlier_sizes(checkpoint)
             if checkpoint is newest and self._is_half_written(checkpoint, earlier):
                 self.unfinished.add(folder)
                 return
             is_complete = len(members) >= len(earlier) if earlier else self._is_marked(checkpoint)
         if is_complete or self._has_moved_on(checkpoint):
             return
-        if self._is_fresh(statuses) or self._was_cut_short(folder, statuses):
+        is_closed = self._closing_marker(checkpoint) is not None
+        if self._is_fresh(statuses) or (not is_closed and self._was_cut_short(folder, statuses)):
             self.unfinished.add(folder)
 
-    def _has_only_logs_so_far(self, checkpoint: Checkpoint, before: list[Checkpoint]) -> bool:
-        earlier = self._earlier_sizes(checkpoint, before)
+    def _closing_marker(self, checkpoint: Checkpoint) -> str | None:
+        """The marker that was written after all else in a folder that has all its markers."""
+        members = self._members[checkpoint]
+        markers = [
+            path
+            for path in members
+            if os.path.dirname(path) == checkpoint.path
+            if _has_marker([path]) and self._files[path].st_size
+        ]
+        expected = [inner for inner in self._earlier_sizes(checkpoint) if _has_marker([inner])]
+        if not markers or any(checkpoint.path + inner not in self._files for inner in expected):
+            return None
+        last = max(markers, key=lambda path: self._files[path].st_mtime_ns)
+        written_ns = max(self._files[path].st_mtime_ns for path in members)
+        return last if self._files[last].st_mtime_ns == written_ns else None
+
+    def _has_only_logs_so_far(self, checkpoint: Checkpoint) -> bool:
+        earlier = self._earlier_sizes(checkpoint)
         had_more = not all(roles.is_log(os.path.basename(path)) for path in earlier)
         return had_more and self._is_half_written(checkpoint, earlier)
 
@@ -213,12 +238,12 @@ class Wholeness:
         statuses = [self._inventory.folders[folder]]
         return self._is_fresh(statuses) or self._was_cut_short(folder, statuses)
 
-    def _earlier_sizes(self, checkpoint: Checkpoint, before: list[Checkpoint]) -> dict[str, int]:
+    def _earlier_sizes(self, checkpoint: Checkpoint) -> dict[str, int]:
         """The files of the family's previous whole checkpoint, by their paths within it."""
-        for earlier in before:
-            if not self.is_unfinished(earlier.path):
-                paths = self._members[earlier]
-                return {p.removeprefix(earlier.path): self._files[p].st_size for p in paths}
+        earlier = self._previous.get(checkpoint)
+        if earlier and not self.is_unfinished(earlier.path):
+            paths = self._members[earlier]
+            return {p.removeprefix(earlier.path): self._files[p].st_size for p in paths}
         stored = [
             other
             for other in self._base_members

@@ -222,6 +222,19 @@ class TestWhatIsUnfinished:
         recover(run, job_folder=str(run))
         assert new not in listing_of("run") and f"{old}/weights" in files_in(store, "run")
 
+    @pytest.mark.parametrize("is_closed", [True, False])
+    @pytest.mark.parametrize("second", [{"d/a": "short", "d/b": "x"}, {"d/c": "in one file"}])
+    def test_not_a_smaller_checkpoint_that_its_marker_closed(self, run, store, second, is_closed):
+        for name in ("d/a", "d/b", "_CHECKPOINT_METADATA", "commit_success.txt"):
+            write(run / "1" / name, "the first")
+        recover(run)
+        for name, data in (second | {"_CHECKPOINT_METADATA": "the second"}).items():
+            write(run / "2" / name, data)
+        if is_closed:
+            write(run / "2/commit_success.txt", "done")
+        recover(run, job_killed_at=time.time())
+        assert ("2" in listing_of("run")) == is_closed
+
     def test_a_folder_that_a_kill_left_emptied_for_the_next_save(self, run, store):
         write(run / "ckpt_step_1.bin", "1")
         write(run / "last/weights", "whole")
