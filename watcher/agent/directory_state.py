@@ -5,6 +5,7 @@ The log has a line for each thing done. A lasting trouble is logged when it star
 
 import logging
 import math
+import os
 from dataclasses import dataclass, field
 
 from runstow.watcher.recovery.outcomes import Outcome
@@ -34,11 +35,12 @@ class Stage:
 class DirectoryState:
     """One directory under an agent. Times are on the monotonic clock."""
 
+    path: str
     fingerprint: str = ""
     due: float = math.inf  # when to look again, even if nothing changes
     is_hinted: bool = False  # an event says that it may have changed
     not_before: float = 0  # keeps a busy directory within its share of the CPU
-    needed_attention: bool = False
+    needed_attention: str = ""  # its path, or its run's if the trouble was with a snapshot
     repairing: Stage = field(default_factory=Stage)
     storing: Stage = field(default_factory=Stage)
 
@@ -53,12 +55,12 @@ class DirectoryState:
         self.due = math.inf
         self._note(self.repairing, outcomes, now)
 
-    def note_storing(self, path: str, outcomes: list[Outcome], now: float) -> None:
+    def note_storing(self, outcomes: list[Outcome], now: float) -> None:
         """End a visit, with the outcomes of storing."""
         self._note(self.storing, outcomes, now)
         if self.needed_attention and not (self.repairing.troubles or self.storing.troubles):
-            self.needed_attention = False
-            log.info("%s: no longer needs attention", path)
+            log.info("%s: no longer needs attention", self.needed_attention)
+            self.needed_attention = ""
 
     def _note(self, stage: Stage, outcomes: list[Outcome], now: float) -> None:
         for outcome in outcomes:
@@ -73,7 +75,7 @@ class DirectoryState:
         troubles = {(o.rule, o.path): o for o in outcomes if o.state == "attention"}
         for key, trouble in troubles.items():
             if key not in logged:
-                self.needed_attention = True
+                self.needed_attention = os.path.commonpath([trouble.path, self.path])
                 log.warning("%s", trouble.for_log())
         stage.troubles = tuple(troubles.values())
 

@@ -250,7 +250,7 @@ class Scheduler:
         parent = self._known.get(os.path.dirname(path))
         if parent and self._scan_ended is not None:
             parent.is_hinted = True
-        self._known[path] = DirectoryState()
+        self._known[path] = DirectoryState(path)
         return self._known[path]
 
     def _tend_unless_copying(
@@ -293,7 +293,7 @@ class Scheduler:
             self._backlog[path] = None
 
     def _end_visit(self, path: str, outcomes_of_storing: list[Outcome]) -> None:
-        self._known[path].note_storing(path, outcomes_of_storing, self._clock.monotonic())
+        self._known[path].note_storing(outcomes_of_storing, self._clock.monotonic())
         self._store_nothing_more(path)
 
     def _forget(self, path: str) -> None:

@@ -16,7 +16,7 @@ from runstow.store.repository import (
 )
 from runstow.store.system import disk
 from runstow.store.system.paths import path_key
-from runstow.store.system.text import count, shell_word
+from runstow.store.system.text import count, shell_word, show_size
 from runstow.store.upkeep import Upkeep
 from runstow.watcher.recovery import margin
 from runstow.watcher.recovery.directory import Context
@@ -290,9 +290,10 @@ class Taker:
             text = "no snapshot was taken, because its files kept vanishing; try again"
             self._attempt.outcomes.append(Outcome("note", self._run.path, text, SNAPSHOT))
             return
+        text = f"no snapshot was taken: {describe(error)}"
         if isinstance(error, NoSpaceError):
             margin.note_shortage(self._repository, self._new_bytes)
-        text = f"no snapshot was taken: {describe(error)}"
+            text = f"no snapshot was taken ({show_size(self._new_bytes)} new): {describe(error)}"
         command = f"runstow recover {shell_word(self._run.path)}"
         self._need_attention(
             Outcome("attention", self._run.path, text, SNAPSHOT, command=command, failed=True)

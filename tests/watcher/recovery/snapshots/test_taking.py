@@ -138,7 +138,7 @@ def test_a_half_restored_directory_gets_none(run, store):
 def test_no_space_needs_attention_until_there_is_some(run, store):
     write(run / "ckpt.bin", "x")
     [outcome] = left(recover(run, min_free=10**18))
-    assert "no snapshot was taken: no space" in outcome.text
+    assert "no snapshot was taken (1 B new): no space" in outcome.text
     assert report_of(run)["attention"]
     recover(run)
     assert report_of(run)["attention"] == [] and snapshots_of("run")
