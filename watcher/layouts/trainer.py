@@ -7,13 +7,15 @@ that a script saved under such a name on purpose, and much of this module tells 
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from runstow.store.errors import InputError
 from runstow.store.system.source import read_small
 from runstow.store.system.text import shell_word
 from runstow.store.tensors.formats.names import is_tensor_name
-from runstow.watcher.layouts import loose
+from runstow.watcher.layouts import loose, roles
 from runstow.watcher.layouts.findings import (
     Action,
     Artifact,
@@ -31,6 +33,14 @@ _STATE = "trainer_state.json"
 _MAX_JSON_BYTES = 512 << 20
 # How the names of the tensor files that are not the model's weights begin.
 _NOT_WEIGHTS = ("optimizer", "scheduler", "rng_state", "scaler", "training_args", "random_states")
+# All else that a Trainer's folder may have before its weights are there.
+_COMPANION = re.compile(
+    r"""
+    .*config.*\.json | .*\.index\.json | README\.md | modules\.json | .*\.py | latest
+    | (?:tokenizer|vocab|merges|special_tokens|added_tokens|chat_template|spiece).*
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 _OPTIMIZER_STATE = re.compile(r"optimizer.*|.*optim_states\.pt", re.DOTALL)
 # What scripts write beside the checkpoints once training has ended.
 _RESULTS = (_STATE, "all_results.json", "train_results.json", "completed")
@@ -61,6 +71,10 @@ def claim(view: View, free: set[str]) -> set[str]:
 
 def look(view: View, names: set[str]) -> list[Unit]:
     """One unit, in which each folder is a checkpoint of the series, a model, or a finding."""
+    with suppress(PermissionError, InputError):  # Each folder's own check reports these.
+        names = names - _of_another_framework(view, names)
+    if not names:
+        return []
     unit = Unit([view.path])
     series: list[_Checkpoint] = []  # In the order of their steps.
     for name in sorted(names, key=_step_of):
@@ -84,6 +98,24 @@ def look(view: View, names: set[str]) -> list[Unit]:
             artifact.settle_seconds = _SETTLE_SECONDS
         unit.artifacts.append(artifact)
     return [unit]
+
+
+def _of_another_framework(view: View, names: set[str]) -> set[str]:
+    """Other jobs use these names too, for weights in any format. Snapshots judge those folders."""
+    folders = {name: view.folder.sub(name) for name in names}
+    if any(_STATE in folder.files for folder in folders.values()):
+        return set()
+    unknown = {name for name, folder in folders.items() if not _has_weights(folder)}
+    paths = (path for name in unknown for path, _ in folders[name].walk())
+    if all(_may_precede_weights(os.path.basename(path)) for path in paths):
+        return set()
+    return unknown
+
+
+def _may_precede_weights(name: str) -> bool:
+    if roles.is_temp(name) or roles.is_hidden(name) or name.startswith(_NOT_WEIGHTS):
+        return True
+    return _COMPANION.fullmatch(name) is not None
 
 
 def _step_of(name: str) -> int:

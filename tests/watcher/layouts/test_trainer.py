@@ -7,6 +7,7 @@ import pytest
 from aftermath import recover_dead, recover_unchanged
 from helpers import age, left, recover, versions, write
 from scenes import chop, trainer_checkpoint
+from snapshotting import files_in
 
 from runstow.store.system import progress
 
@@ -68,3 +69,17 @@ def test_two_runs_with_one_name_are_both_stored(run, store):
     trainer_checkpoint(run / "a/out", 2)
     recover(run / "a/out")
     assert "--name" in recover(run / "b/out")[0].text and len(store.log("out/checkpoints")) == 2
+
+
+@pytest.mark.parametrize("name", ["state.pkl", "params/0.msgpack", "model.pth.tar", "state.json"])
+def test_another_framework_s_folders_are_stored_and_block_no_job(run, store, name):
+    for path in ("checkpoint-1/config.json", f"checkpoint-1/{name}", "checkpoint-2/config.json"):
+        write(run / path, "{}")
+    assert not left(recover_dead(run))
+    assert set(files_in(store, "run")) == {"checkpoint-1/config.json", f"checkpoint-1/{name}"}
+
+
+def test_a_first_save_that_died_before_its_weights_is_still_the_trainer_s(run):
+    for name in ("config.json", "generation_config.json", ".tmpAb12Cd", "rng_state_1.txt"):
+        write(run / "checkpoint-1" / name, "{}")
+    assert recover_unchanged(run)[0].blocks_resume
