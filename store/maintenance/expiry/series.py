@@ -57,6 +57,8 @@ class Series:
 
     def surplus(self, policy: Policy, run: RunHistory) -> list[Move]:
         """The entries past `keep_last` that nothing protects."""
+        if not self.run:  # Only version 0.1 has written here, and upgrading expires nothing.
+            return []
         older = list(self.live)[policy.keep_last :]
         if policy.keep_runless:
             older = [move for move in older if run_of(move)]

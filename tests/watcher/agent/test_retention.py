@@ -374,6 +374,15 @@ def test_what_the_release_stored_is_neither_rotated_nor_given_back(job, store):
     assert [entry.expired for entry in store.log("run/w.safetensors")] == [False] * 3 + [True]
 
 
+def test_upgrading_expires_nothing_however_long_a_ref_is(job, store):
+    for number in range(5):
+        _as_the_release_stored(store, "run/w.safetensors", number)
+    job.train(OWN_REFS, [7])
+    assert not any(entry.expired for entry in store.log("run/w.safetensors"))
+    job.train("w.safetensors", [50])
+    assert [entry.expired for entry in store.log("run/w.safetensors")] == [False] * 3 + [True] * 3
+
+
 def test_nothing_expires_before_it_is_pushed_however_short_the_space(job, store, tmp_path):
     pushing.choose(repository(store).create(), str(write(tmp_path / "volume", "") / "hub"))
     for step in range(1, 7):
