@@ -99,7 +99,8 @@ class Pass:
         if self._mode.unattended or not (self._is_storing and self._has_all_layouts):
             return
         runs: dict[Run, None] = dict.fromkeys(map(self._context.runs.around, folders))
-        for run in runs:
+        # The inner runs first, so that a restore as of an outer snapshot has them as well.
+        for run in sorted(runs, key=lambda run: run.path.count("/"), reverse=True):
             yield from Taker(self._context, run).take("anything").outcomes
 
     def tend(self, directory: RunDirectory) -> list[Outcome]:

@@ -327,3 +327,13 @@ def test_run_leaves_out_what_it_is_told_to_ignore(run, store):
         write(run / name, name)
     cli("run", run, "--min-free", "0", "--ignore", "wandb", "--ignore", "data", "--", "true")
     assert list(files_in(store, "run")) == ["ckpt.bin"]
+
+
+def test_a_selector_restores_the_runs_inside_as_the_same_pass_saw_them(run, store, tmp_path):
+    for version in ("old", "new!"):
+        for name in ("ckpt.bin", "fold_1/ckpt.bin", "fold_1/inner/ckpt.bin"):
+            write(run / name, version)
+        recover(run)
+    for spec, version in (("run@{1}", "old"), ("run@{0}", "new!")):
+        store.restore(spec, tmp_path / version)
+        assert [path.read_text() for path in (tmp_path / version).rglob("*.bin")] == [version] * 3
