@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
 from runstow.store.errors import RunstowError
-from runstow.store.repository import Move, Repository, StoredRun
+from runstow.store.repository import Move, Repository, StoredRun, checkpoint_names
 from runstow.store.system.paths import upwards
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.recovery import liveness
@@ -54,7 +54,9 @@ def runs_in(
     by_run: dict[str, _Reports] = {}
     for path, report in by_path.items():
         is_eventful = report["scope"] != "folder" or report["attention"] or report["left_out"]
-        if is_eventful and _run_around(path, by_path) == path:
+        if _run_around(path, by_path) != path:
+            continue
+        if is_eventful or _is_a_run(repository, report["name"]):
             by_run[path] = _Reports(report)
     for directory in directories:
         path = _run_around(directory["path"], by_path)
@@ -122,13 +124,28 @@ def _gone_runs(repository: Repository) -> Iterator[RunStatus]:
     for stored in repository.stored_runs():
         results = [head for head in stored.heads if _is_result(head)]
         snapshot = stored.snapshot
-        is_a_run = snapshot is not None and snapshot.scope != "folder"
         path = _path_of(stored, results)
-        if path and (is_a_run or results) and not os.path.isdir(path):
+        if not path or os.path.isdir(path):
+            continue
+        if results or _is_a_run(repository, stored.name):
             run = _new_run(stored.name, path, max(head.time.timestamp() for head in stored.heads))
             run["gone"] = True
             _set_entries(run, snapshot.move if snapshot else None, results)
             yield run
+
+
+def _is_a_run(repository: Repository, name: str) -> bool:
+    """Going by its last snapshot. A tag of a snapshot is no run, nor is a folder of settings."""
+    try:
+        taken = (each for each in repository.snapshots(name) if each.move.op == "agent")
+        snapshot = next(taken, None)
+        if snapshot is None or snapshot.scope != "folder":
+            return snapshot is not None
+        listing = repository.listing(snapshot)
+    except RunstowError:  # It was never fetched, or `verify` names the damage.
+        return False
+    files = (path for path, item in listing.items() if item.node.kind == "file")
+    return not all(map(checkpoint_names.is_setting_or_log, files))
 
 
 def _is_result(head: Move) -> bool:

@@ -63,3 +63,17 @@ def test_it_says_from_which_step_on_weights_have_nan(run):
         write(run / f"step_{step}.safetensors", weights)
     recover(run)
     assert "run: its weights have NaN from step 1 on" in cli("status").out
+
+
+def test_a_model_in_an_unknown_format_is_listed_and_a_tag_is_not(run, store):
+    write(run / "llama/q4.gguf", "x")
+    write(run / "gpt/ckpt.bin", "x")
+    write(run / "plots/loss.png", "x")
+    recover(run)
+    store.tag("keep", "run/gpt")
+    assert list(runs()) == ["run/gpt", "run/llama"]
+    shutil.rmtree(run)
+    assert {name: each["gone"] for name, each in runs().items()} == {
+        "run/gpt": True,
+        "run/llama": True,
+    }
