@@ -11,7 +11,7 @@ from runstow.watcher.recovery.directory import Context
 from runstow.watcher.recovery.runs import Run, Runs
 from runstow.watcher.recovery.snapshots.inventory import Inventory, Walk, folders_above
 from runstow.watcher.recovery.snapshots.reports import SnapshotReports
-from runstow.watcher.recovery.snapshots.wholeness import Circumstances, Wholeness
+from runstow.watcher.recovery.snapshots.wholeness import Circumstances, Wholeness, checkpoints_in
 from runstow.watcher.settings import Mode, Watch
 
 
@@ -33,6 +33,7 @@ class JobFolder:
             has_succeeded=False,
             cut_short=report["cut_short"] if report else {},
         )
+        self._base = base
         self._wholeness = Wholeness(self._inventory, base, circumstances)
         # The files that take this very process's output, such as Slurm's.
         self.own_output = self._find_own_output()
@@ -85,6 +86,19 @@ class JobFolder:
             if path in checkpoints or roles.is_pointer(os.path.basename(path))
             if self._is_torn(path)
         )
+
+    def lost_from_newest_checkpoints(self) -> list[str]:
+        """The files that a job would miss as it resumes, after a purge or a killed `rm -rf`.
+
+        Older checkpoints don't count, because people delete their optimizer states to save space.
+        """
+        stored = checkpoints_in(self._base)
+        present = self._inventory.checkpoints
+        in_order = sorted({*stored.values(), *present.values()}, key=lambda each: each.step or 0)
+        newest = {each.family: each for each in in_order if each.path in self._inventory.folders}
+        rewritten = {present[path] for path in self._wholeness.changed if path in present}
+        untouched = set(newest.values()) - rewritten
+        return [path for path, each in stored.items() if each in untouched and self.lacks(path)]
 
     def is_known_to_a_layout(self, path: str) -> bool:
         """Whether recovery has something to say about it."""

@@ -184,6 +184,7 @@ class _JobRestore:
         for path, checkpoint in checkpoints_in(listing).items():
             if checkpoint.family not in families:
                 paths.add(path)
+        paths.update(folder.lost_from_newest_checkpoints())
         if self._was_interrupted or not folder.work():
             paths.update(filter(folder.lacks, listing))
         if not (paths or unwanted or self._was_interrupted):

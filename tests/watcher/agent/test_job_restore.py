@@ -231,6 +231,20 @@ def test_on_the_same_node_torn_checkpoints_are_made_whole_and_edits_stay(a):
     assert contents(a.run) == wanted
 
 
+@pytest.mark.parametrize("lost", [["optimizer"], ["optimizer", "weights"]])
+def test_on_the_same_node_only_the_newest_checkpoint_gets_lost_files_back(a, lost):
+    a.restore()
+    a.save(2)
+    shutil.copytree(a.run / "step_2", a.run / "step_1")
+    a.snapshot()
+    (a.run / "step_1/optimizer").unlink()
+    wanted = contents(a.run)
+    for name in lost:
+        (a.run / "step_2" / name).unlink()
+    a.restore()
+    assert contents(a.run) == wanted
+
+
 def test_on_the_same_node_a_step_folder_that_is_still_empty_is_set_aside(a):
     a.train(10)
     before = contents(a.run)
