@@ -12,7 +12,7 @@ from runstow.store.history import checkpoint_names, snapshots
 from runstow.store.history.snapshots import Item, Listing, Snapshot
 from runstow.store.remotes.fetching import Fetcher
 from runstow.store.repairs import file_states
-from runstow.store.restoring import layers
+from runstow.store.restoring import late, layers
 from runstow.store.restoring.layers import Entries, Layer
 from runstow.store.system.paths import is_within
 
@@ -36,6 +36,7 @@ class Composition:
     listing: Listing = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)  # those that gave something, newest first
     givers: dict[str, Layer] = field(default_factory=dict)  # by path, for each file
+    late: list[Layer] = field(default_factory=list)  # results that are newer than their snapshots
     left_out: list[Layer] = field(default_factory=list)  # refs below the name that it lacks
     was_deleted: bool = False  # from the run around it, so an older snapshot of that is used
     is_partial: bool = False  # the listing has been cut down to some paths
@@ -88,6 +89,9 @@ def compose(
     result = composer.result
     if not result.listing:
         composer.add_all(_newest_first(entries.named_by_people()))
+    elif chosen is None:
+        for layer in late.results_among(artifacts, _newest_first(within + around)):
+            composer.add_on_top(layer)
     families = _families_in(result.listing)
     result.left_out = [layer for layer in artifacts if _is_worth_naming(layer, result, families)]
     return result
@@ -180,6 +184,25 @@ class _Composer:
                 has_given |= self._place(layers.relative(path, self._name), item, layer)
         if has_given:
             self.result.layers.append(layer)
+
+    def add_on_top(self, layer: Layer) -> None:
+        """Add a layer's files, in place of their older versions. All others stay."""
+        listing = self.result.listing
+        has_given = False
+        for inner, item in sorted(read(self._root, layer, self._remote).items()):
+            whole_path = layers.joined(layer.name, inner)
+            if item.node.kind != "file" or not is_within(whole_path, self._name):
+                continue
+            path = layers.relative(whole_path, self._name)
+            older = listing.get(path)
+            if older is None:
+                has_given |= self._place(path, item, layer)
+            elif older.node.kind == "file" and older.node.hash != item.node.hash:
+                listing[path] = item._replace(mode=older.mode)
+                self.result.givers[path] = layer
+                has_given = True
+        if has_given:
+            self.result.late.append(layer)
 
     def _place(self, path: str, item: Item, layer: Layer) -> bool:
         """Add an item, unless that would put it below a file or a symlink."""

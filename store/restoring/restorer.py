@@ -146,7 +146,8 @@ class Restorer:
             return self._not_whole(givers[inner], inner)
 
         nodes = [item.node for item in listing.values() if item.node.type != "tree"]
-        result = Restored(self._name, Path(path), max(layer.time for layer in composition.layers))
+        time = max(layer.time for layer in composition.layers + composition.late)
+        result = Restored(self._name, Path(path), time)
         result.files = len(nodes)
         result.bytes = sum(node.size for node in nodes)
         result.notes = list(_notes_on(composition, path))
@@ -234,6 +235,9 @@ def _notes_on(composition: Composition, path: str) -> Iterator[str]:
     for layer in composition.layers:
         if layer.snapshot:
             yield from _notes_on_apart(composition, layer.snapshot)
+    if composition.late:
+        late = some_of(sorted(layer.name for layer in composition.late))
+        yield f"this includes {late}, stored after the last snapshot"
     if composition.left_out:
         yield _note_on_left_out(composition, path)
 

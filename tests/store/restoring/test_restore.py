@@ -378,3 +378,27 @@ def test_the_command(gpt):
     (result,) = cli_json("restore", "runs", "copy")
     assert (result["files"], result["path"]) == (6, os.path.abspath("copy"))
     assert "runstow ls" in cli("restore", "runs/gp", code=1).err
+
+
+def test_results_that_were_stored_after_the_last_snapshot_come_back(store, tmp_path):
+    run = tmp_path / "runs/gpt"
+    kept = {"acts/l0.npy": "old", "data/rows": "1", "data/notes": "n", "train.log": "1"}
+    for name, text in kept.items():
+        write(run / name, text)
+    snapshot(run, "runs/gpt")
+    late = {"acts/l0.npy": "new", "acts/l1.npy": "new", "data/rows": "12"}
+    unfinished = ["step_2/a.npy", "70/a.npy", "save/model.pt", "save/scheduler.pt", "train.log"]
+    for name in [*late, *unfinished]:
+        write(run / name, late.get(name, "more"))
+    (run / "data/notes").unlink()
+    for name in ["acts/l0.npy", "acts/l1.npy", "data", *unfinished]:
+        artifact(run / name, f"runs/gpt/{name}")
+
+    def restored(name, folder):
+        store.restore(name, tmp_path / folder)
+        files = (path for path in (tmp_path / folder).rglob("*") if path.is_file())
+        return {str(path.relative_to(tmp_path / folder)): path.read_text() for path in files}
+
+    assert restored("runs/gpt", "all") == kept | late
+    assert restored("runs/gpt/acts", "part") == {"l0.npy": "new", "l1.npy": "new"}
+    assert restored("runs/gpt@{0}", "exact") == kept
