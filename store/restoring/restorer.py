@@ -72,6 +72,11 @@ def _parse(root: Root, spec: str) -> tuple[str, str | None, str]:
     """The name, selector and inner path of `NAME@{…}//PATH`, in which only NAME is needed."""
     base, path = specs.split(spec.removeprefix("ref:"))
     base = base.rstrip("/")
+    if base.startswith(("/", "./", "../")) or base in (".", ".."):
+        raise InputError(
+            f"{base} is a path; give the run's name, which `runstow status` lists,"
+            " and any path after it"
+        )
     name, opener, rest = base.rpartition("@{")
     if opener and rest.endswith("}") and not any(refs.each(root, base)):
         return Ref(root, name).name, rest.removesuffix("}"), "/".join(path)
@@ -220,6 +225,9 @@ def _notes_on(composition: Composition, path: str) -> Iterator[str]:
     if composition.was_deleted:
         time = show_time(composition.layers[0].time)
         yield f"the newest snapshot no longer has {name}, so this is as it was stored at {time}"
+    top = composition.listing[""].node
+    if top.type == "link":
+        yield f"{name} is a symlink to {top.target}, and comes without what is there"
     from_refs = [
         layer.name
         for layer in composition.layers

@@ -402,3 +402,10 @@ def test_results_that_were_stored_after_the_last_snapshot_come_back(store, tmp_p
     assert restored("runs/gpt", "all") == kept | late
     assert restored("runs/gpt/acts", "part") == {"l0.npy": "new", "l1.npy": "new"}
     assert restored("runs/gpt@{0}", "exact") == kept
+
+
+def test_a_path_and_a_bare_symlink_are_explained(store, gpt, tmp_path):
+    with pytest.raises(InputError, match="is a path; give the run's name"):
+        store.restore(str(gpt))
+    [note] = store.restore("runs/gpt/latest", tmp_path / "out").notes
+    assert "is a symlink to checkpoint-1" in note
