@@ -32,6 +32,7 @@ class JobFolder:
             killed_at=self._last_write(base) if base else None,
             has_succeeded=False,
             cut_short=report["cut_short"] if report else {},
+            unproven=report["unproven"] if report else {},
         )
         self._base = base
         self._wholeness = Wholeness(self._inventory, base, circumstances)

@@ -26,6 +26,7 @@ class SnapshotReport(TypedDict):
     fingerprint: str  # of a walk that needs no other snapshot, or ""
     left_out: LeftOut | None
     cut_short: dict[str, str]  # see `Circumstances`
+    unproven: dict[str, int]  # likewise
     nan_weights: NanWeights | None
     attention: list[OutcomeJson]
 
@@ -46,6 +47,7 @@ class SnapshotReports:
             fingerprint="",
             left_out=None,
             cut_short={},
+            unproven={},
             nan_weights=None,
             attention=[],
         )

@@ -62,6 +62,7 @@ class Taker:
         self._base: Snapshot | None = None
         self._base_listing: Listing = {}
         self._new_bytes = 0
+        self._unproven: dict[str, int] | None = None
 
     def take(self, wanted: News) -> Attempt:
         """A failure is an outcome, and never stops the pass."""
@@ -94,6 +95,8 @@ class Taker:
                 self._take(wanted)
             except Exception as error:
                 self._fail(error)
+            if self._unproven is not None:
+                self._report["unproven"] = self._unproven
             self._reports.update(self._report, self._run)
         omitted = self._report["left_out"]
         if omitted and not self._mode.unattended:
@@ -153,6 +156,7 @@ class Taker:
         changed = [path for path in wholeness.changed if not wholeness.is_unfinished(path)]
         self._new_bytes = sum(inventory.files[path].st_size for path in changed)
         self._await_checkpoint(inventory, wholeness, wholeness.look_again_in)
+        self._unproven = wholeness.unproven
         margin.note_save(self._repository, self._run.path, _largest_save_bytes(inventory))
         if not self._has_news(inventory, changed, wanted):
             return True
@@ -197,6 +201,7 @@ class Taker:
             killed_at=self._mode.job_killed_at,
             has_succeeded=self._mode.job_succeeded,
             cut_short=self._report["cut_short"],
+            unproven=self._report["unproven"],
         )
 
     def _has_news(self, inventory: Inventory, changed: list[str], wanted: News) -> bool:

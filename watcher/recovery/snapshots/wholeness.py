@@ -36,6 +36,8 @@ class Circumstances:
     has_succeeded: bool
     # What an earlier snapshot found cut short by a kill, and the version that it had.
     cut_short: dict[str, str]
+    # By family, the step of a folder that the last attempt had nothing to compare with.
+    unproven: dict[str, int]
 
 
 class Wholeness:
@@ -67,6 +69,7 @@ class Wholeness:
         # Files, and folders as a whole, that keep their last whole version or are absent.
         self.unfinished: set[str] = set()
         self.cut_short: dict[str, str] = {}
+        self.unproven: dict[str, int] = {}
         # Those of the unfinished that are checkpoint folders without a file.
         self.empty_checkpoints: set[str] = set()
         # In how many seconds the verdict may change though no file does.
@@ -191,12 +194,38 @@ class Wholeness:
             if checkpoint is newest and self._is_half_written(checkpoint, earlier):
                 self.unfinished.add(folder)
                 return
-            is_complete = len(members) >= len(earlier) if earlier else self._is_marked(checkpoint)
+            if earlier:
+                is_complete = len(members) >= len(earlier)
+            else:
+                is_complete = self._is_marked(checkpoint) or self._is_in_a_rotation(checkpoint)
         if is_complete or self._has_moved_on(checkpoint):
             return
         is_closed = self._closing_marker(checkpoint) is not None
         if self._is_fresh(statuses) or (not is_closed and self._was_cut_short(folder, statuses)):
             self.unfinished.add(folder)
+            if checkpoint.step is not None:
+                self.unproven[checkpoint.family] = checkpoint.step
+
+    def _is_in_a_rotation(self, checkpoint: Checkpoint) -> bool:
+        """Whether the job has deleted the folder before it, or has begun the next.
+
+        A job that keeps one checkpoint and saves often would else never have one that is quiet.
+        """
+        if checkpoint.step is None:
+            return False
+        family = self._families[checkpoint.family]
+        seen_step = self._known.unproven.get(checkpoint.family)
+        if seen_step is not None and seen_step < checkpoint.step and family[0] == checkpoint:
+            return True
+        # Only a folder that was made since shows that: an older one is left from another job.
+        folders = self._inventory.folders
+        written_ns = max(self._files[path].st_mtime_ns for path in self._members[checkpoint])
+        since = [path for path in self._empty_folders() if folders[path].st_mtime_ns >= written_ns]
+        begun = checkpoint_names.checkpoints_among([f"{path}/file" for path in since])
+        return any(
+            other.family == checkpoint.family and (other.step or 0) > checkpoint.step
+            for other in begun.values()
+        )
 
     def _closing_marker(self, checkpoint: Checkpoint) -> str | None:
         """The marker that was written after all else in a folder that has all its markers."""

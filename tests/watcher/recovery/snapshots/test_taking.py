@@ -235,6 +235,22 @@ class TestWhatIsUnfinished:
         recover(run, job_killed_at=time.time())
         assert ("2" in listing_of("run")) == is_closed
 
+    @pytest.mark.parametrize("sign", ["the one before is deleted", "the next is begun"])
+    def test_not_the_only_folder_of_a_job_that_is_rotating(self, run, store, sign):
+        write(run / "train.log", "1")
+        write(run / "step_1/weights", "1")
+        recover(run, job_killed_at=time.time())
+        assert "step_1" not in listing_of("run")
+        if sign == "the next is begun":
+            (run / "step_2").mkdir()
+            whole = "step_1/weights"
+        else:
+            write(run / "step_2/weights", "2")
+            shutil.rmtree(run / "step_1")
+            whole = "step_2/weights"
+        recover(run, job_killed_at=time.time())
+        assert sorted(files_in(store, "run")) == [whole, "train.log"]
+
     def test_a_folder_that_a_kill_left_emptied_for_the_next_save(self, run, store):
         write(run / "ckpt_step_1.bin", "1")
         write(run / "last/weights", "whole")
