@@ -197,13 +197,15 @@ class _JobRestore:
         self._tell_of_repair(result)
 
     def _tell_of_repair(self, result: Restored) -> None:
-        if result.repair:
-            log.info(
-                "replaced %s and set aside %s; `runstow undo %s` takes that back",
-                count(result.replaced, "file"),
-                f"{result.removed:,}",
-                shell_word(self._path),
-            )
+        if not result.repair:
+            return
+        changes = []
+        if result.replaced:
+            changes.append(f"replaced {count(result.replaced, 'file')}")
+        if result.removed:
+            changes.append(f"set aside {count(result.removed, 'file')}")
+        what = " and ".join(changes) or "set aside what was only empty folders"
+        log.info("%s; `runstow undo %s` takes that back", what, shell_word(self._path))
 
     # Refusing.
 
