@@ -15,7 +15,7 @@ from runstow.store.core import file_names, objects
 from runstow.store.core.names import is_hash
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
-from runstow.store.errors import ExpiredError, InputError, NotFoundError
+from runstow.store.errors import ExpiredError, InputError, NotFoundError, RunstowError
 from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
@@ -140,6 +140,8 @@ def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
             found = _find_in_newer_snapshot(root, entry, elsewhere)
             if found:
                 return found
+    if selector is None:
+        _warn_if_outgrown(root, entry)
     _warn_if_incomplete(entry, "")
     return _content_of(root, entry, base, elsewhere)
 
@@ -193,6 +195,25 @@ def _find_in_newer_snapshot(root: Root, head: Move, elsewhere: Elsewhere | None)
     if not path or is_older:
         return None
     return _find_in_snapshot(root, snapshot.move, path, elsewhere)
+
+
+def _warn_if_outgrown(root: Root, head: Move) -> None:
+    """The agent stops moving a log's own ref at a limit of size, and snapshots go on."""
+    node = head.node
+    if head.op != "agent" or node is None or node.kind != "file":
+        return
+    from runstow.store.history import checkpoint_names, runs
+
+    if not checkpoint_names.is_setting_or_log(node.name):
+        return
+    with suppress(RunstowError):
+        around = runs.newest_around(root, head.ref)
+        if around is None or around[0].time <= head.record["time"]:
+            return
+        snapshot, path = around
+        if _descend(root, snapshot.node, _parts_of(path), head.ref, None).size > node.size:
+            spec = shell_word(f"{snapshot.move.ref}//{path}")
+            warnings.warn(f"a newer snapshot has more of {head.ref}, as {spec}", stacklevel=2)
 
 
 def _warn_if_incomplete(entry: Move, path: str) -> None:

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import scenes
 from helpers import cli, cli_json, contents, put, read, recover, write
+from stored_runs import artifact, snapshot
 
 from runstow.store import InputError, NotFoundError, Store
 
@@ -135,3 +136,13 @@ class TestRmR:
         with pytest.raises(error):
             store.rm(name, recursive=True)
         assert store.ls() == before
+
+
+def test_a_log_s_own_ref_warns_once_a_snapshot_has_more_of_it(run, store):
+    artifact(write(run / "train.log", "1"), "run/train.log")
+    snapshot(run, "run")
+    assert not cli("cat", "run/train.log").err
+    write(run / "train.log", "12")
+    snapshot(run, "run")
+    with pytest.warns(UserWarning, match="has more of run/train.log, as run//train.log"):
+        store.hash("run/train.log")
