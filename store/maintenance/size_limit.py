@@ -101,21 +101,19 @@ class _Giver:
         result.bytes_freed += gc.collect_garbage(self._root).bytes_freed
         tried: set[Move] = set()
         # Entries share content, so a round may free far less than their sizes. Each round costs
-        # a gc, so each takes at least twice as many as the one before.
-        at_least = 1
+        # a gc, so each takes at least as many as all before it.
         while True:
             remaining_bytes = excess_bytes()
             if remaining_bytes <= 0:
                 return result
             untried = [each for each in self._candidates() if each.move not in tried]
-            chosen = _first(untried, remaining_bytes, at_least)
+            chosen = _first(untried, remaining_bytes, at_least=len(tried))
             if not chosen:
                 result.fits = False
                 return result
             tried.update(candidate.move for candidate in chosen)
             self._expire(chosen)
             result.bytes_freed += gc.collect_garbage(self._root).bytes_freed
-            at_least *= 2
 
     def _expire(self, candidates: list[_Candidate]) -> None:
         by_run = defaultdict(list)
