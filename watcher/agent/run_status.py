@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 
 from runstow.store.errors import RunstowError
 from runstow.store.repository import Move, Repository, StoredRun, checkpoint_names
+from runstow.store.system import disk
 from runstow.store.system.paths import upwards
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.recovery import liveness
@@ -63,7 +64,8 @@ def runs_in(
         by_run.setdefault(path, _Reports(by_path.get(path))).directories.append(directory)
 
     runs = [_seen_run(repository, path, each) for path, each in by_run.items()]
-    runs += _gone_runs(repository)
+    identities = {disk.identity_of(run["path"]) for run in runs} - {""}
+    runs += _gone_runs(repository, identities)
     runs_by_path = {run["path"]: run for run in runs}
     for folder, number in repairs.items():
         nearest = next(filter(runs_by_path.__contains__, upwards(folder)), None)
@@ -120,12 +122,13 @@ def _add_entries(repository: Repository, run: RunStatus, directories: list[RunRe
     _set_entries(run, own, [head for head in heads if head and head.hash])
 
 
-def _gone_runs(repository: Repository) -> Iterator[RunStatus]:
+def _gone_runs(repository: Repository, present: set[str]) -> Iterator[RunStatus]:
+    """`present` has the identities of the directories that are listed. Those were only renamed."""
     for stored in repository.stored_runs():
         results = [head for head in stored.heads if _is_result(head)]
         snapshot = stored.snapshot
         path = _path_of(stored, results)
-        if not path or os.path.isdir(path):
+        if not path or os.path.isdir(path) or (snapshot and snapshot.directory in present):
             continue
         if results or _is_a_run(repository, stored.name):
             run = _new_run(stored.name, path, max(head.time.timestamp() for head in stored.heads))
