@@ -45,7 +45,7 @@ def save(store, count=1, clock=SYSTEM_CLOCK):
     """Add entries to run/w, as the agent would."""
     for _ in range(count):
         node = store._find(put(store, os.urandom(8), "source")).node
-        repository(store, clock).open().ref("run/w").move("agent", node, {})
+        repository(store, clock).open().ref("run/w").move("agent", node, {"run": "run"})
 
 
 def unexpired(store):
