@@ -13,6 +13,7 @@ import scenes
 from helpers import (
     ShiftedClock,
     agent,
+    artifacts,
     cli,
     cli_json,
     entries,
@@ -238,7 +239,7 @@ def test_the_agents_key_holds_until_the_command_changes_it_and_again_after_a_rel
         write("agent.toml", 'remote = "three"')
         process.send_signal(signal.SIGHUP)
         arrives("c.npy", "three")
-    assert [len(Store(name).ls()) for name in ("one", "two", "three")] == [1, 2, 3]
+    assert [len(artifacts(Store(name))) for name in ("one", "two", "three")] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("seconds", [-HOUR, HOUR])
