@@ -12,6 +12,7 @@ from runstow.store.system import disk
 from runstow.store.system.paths import upwards
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.recovery import liveness
+from runstow.watcher.recovery.outcomes import OutcomeJson, Wait
 from runstow.watcher.recovery.reports import RunReport
 from runstow.watcher.recovery.snapshots.left_out import LeftOut
 from runstow.watcher.recovery.snapshots.reports import NanWeights, SnapshotReport, SnapshotReports
@@ -87,7 +88,7 @@ def _run_around(folder: str, by_path: dict[str, SnapshotReport]) -> str:
 def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus:
     snapshot = reports.snapshot
     directories = reports.directories
-    left = [outcome for directory in directories for outcome in directory["left"]]
+    left: list[OutcomeJson] = [item for each in directories for item in each["left"]]
     times = [directory["checked"] for directory in directories]
     if snapshot:
         left += snapshot["attention"]
@@ -96,7 +97,8 @@ def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus
     written = [each["written"] for each in directories if "written" in each]
     run["written"] = max(written, default=None)
     run["attention"] = [dict(outcome) for outcome in left if outcome["state"] == "attention"]
-    run["waiting"] = [dict(outcome) for outcome in left if outcome["state"] == "waiting"]
+    now = repository.clock.now()
+    run["waiting"] = [_waiting(outcome, now) for outcome in left if outcome["state"] == "waiting"]
     if snapshot:
         run["left_out"] = snapshot["left_out"]
         run["nan_weights"] = snapshot["nan_weights"]
@@ -113,6 +115,18 @@ def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus
     elif run["waiting"]:
         run["state"] = "waiting"
     return run
+
+
+def _waiting(outcome: OutcomeJson, now: float) -> dict[str, Any]:
+    """With the quiet time as it is now, not as it was when the report was written."""
+    item: dict[str, Any] = {**outcome, "quiet_since": None, "due": None}
+    fields = item.pop("wait", None)
+    if fields:
+        wait = Wait(*fields)
+        item["text"] = wait.describe(now)
+        item["quiet_since"] = wait.quiet_since
+        item["due"] = wait.quiet_since + wait.seconds
+    return item
 
 
 def _add_entries(repository: Repository, run: RunStatus, directories: list[RunReport]) -> None:

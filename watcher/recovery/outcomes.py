@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, TypedDict
 
+from runstow.store.system.text import show_duration
 from runstow.watcher.layouts.findings import Finding
 
 State = Literal[
@@ -31,6 +32,21 @@ class OutcomeJson(TypedDict):
     command: str
 
 
+class Wait(NamedTuple):
+    """A finding's wait for its unit to stay quiet."""
+
+    text: str  # the outcome's, without the times
+    quiet_since: float  # seconds since 1970
+    seconds: float  # how long the quiet must last
+
+    def describe(self, now: float) -> str:
+        quiet_seconds = now - self.quiet_since
+        quiet = show_duration(quiet_seconds)
+        if quiet_seconds >= self.seconds:
+            return f"{self.text} (quiet for {quiet}, so the wait is over)"
+        return f"{self.text} (quiet for {quiet} of {show_duration(self.seconds)})"
+
+
 class Outcome(NamedTuple):
     """One thing that a pass did, or left."""
 
@@ -45,6 +61,7 @@ class Outcome(NamedTuple):
     look_again_in: float | None = None  # seconds, even if nothing changes meanwhile
     ref: str = ""  # the ref that was moved
     layout: str = ""  # the layout whose finding it was
+    wait: Wait | None = None
 
     @classmethod
     def of(cls, state: State, finding: Finding) -> "Outcome":
@@ -61,6 +78,11 @@ class Outcome(NamedTuple):
     @classmethod
     def deferred(cls, path: str, seconds: float) -> "Outcome":
         return cls("deferred", path, "", look_again_in=seconds)
+
+    def until_quiet(self, now: float, quiet_seconds: float, wait_seconds: float) -> "Outcome":
+        """This outcome with its wait, from which `status` works out the times anew."""
+        wait = Wait(self.text, now - quiet_seconds, wait_seconds)
+        return self._replace(text=wait.describe(now), wait=wait)
 
     @property
     def is_left(self) -> bool:

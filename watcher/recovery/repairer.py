@@ -8,7 +8,7 @@ from runstow.store.errors import RunstowError, describe
 from runstow.store.repairs.file_states import REPAIR_TEMP, BusyFileError
 from runstow.store.system import disk, holds, mounts, progress, threads
 from runstow.store.system.paths import is_within
-from runstow.store.system.text import shell_word, show_duration
+from runstow.store.system.text import shell_word
 from runstow.watcher.layouts.findings import Finding, Unit, Write, unchecked
 from runstow.watcher.recovery import decision, liveness, margin, relocation, repair_history
 from runstow.watcher.recovery.decision import Decision, Policy, Verdict
@@ -193,7 +193,7 @@ class Repairer:
         self, decided: Decision, directory: RunDirectory, finding: Finding, life: Life
     ) -> Outcome:
         waiting = _waiting(directory, finding)._replace(look_again_in=decided.look_again_in)
-        until_gone = f"{finding.summary}, once its writer is known to be gone ({life.why})"
+        until_gone = f"{waiting.text}, once its writer is known to be gone ({life.why})"
         match decided.verdict:
             case Verdict.REPAIR:
                 return Outcome.of("planned", finding)
@@ -206,9 +206,8 @@ class Repairer:
             case Verdict.ASK_ABOUT_OTHER_HOSTS:
                 return waiting._replace(state="attention", text=until_gone)
             case Verdict.WAIT:
-                quiet = show_duration(life.quiet_seconds)
-                wait = show_duration(decision.wait_for(finding, self._policy))
-                return waiting._replace(text=f"{finding.summary} (quiet for {quiet} of {wait})")
+                wait = decision.wait_for(finding, self._policy)
+                return waiting.until_quiet(self._repository.clock.now(), life.quiet_seconds, wait)
         return Outcome.of("attention", finding)
 
     def _perform(
@@ -244,8 +243,8 @@ class Repairer:
         try:
             return _repaired(self._executor.perform(order))
         except (BusyFileError, FileExistsError) as error:
-            text = f"{finding.summary} ({describe(error)})"
             waiting = _waiting(directory, finding)
+            text = f"{waiting.text} ({describe(error)})"
             return waiting._replace(text=text, look_again_in=_RETRY_BUSY_FILE_SECONDS)
         except (OSError, RunstowError) as error:
             text = f"could not {finding.summary}: {describe(error)}"
@@ -273,7 +272,8 @@ def _recover_command(directory: RunDirectory, flag: str) -> str:
 
 def _waiting(directory: RunDirectory, finding: Finding) -> Outcome:
     command = _recover_command(directory, "--writer-gone")
-    return Outcome.of("waiting", finding)._replace(command=command)
+    text = f"will {finding.summary}" if finding.actions else finding.summary
+    return Outcome.of("waiting", finding)._replace(text=text, command=command)
 
 
 def _repaired(repair: Repair) -> Outcome:

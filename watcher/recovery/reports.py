@@ -1,7 +1,7 @@
 """What the last pass saw in each run directory, left in the store's cache for `status`."""
 
 import os
-from typing import NotRequired, TypedDict
+from typing import NotRequired, TypedDict, cast
 
 from runstow.store.repository import Cache, Repository
 from runstow.store.system.paths import path_key
@@ -14,13 +14,19 @@ from runstow.watcher.settings import Watch
 _MAX_LEFT = 100
 
 
+class Left(OutcomeJson):
+    """Something that is still wrong."""
+
+    wait: NotRequired[tuple[str, float, float]]  # the fields of its `Wait`
+
+
 class RunReport(TypedDict):
     """One run directory, as it was last seen. Times are seconds since 1970."""
 
     path: str
     name: str
     checked: float
-    left: list[OutcomeJson]  # what is still wrong
+    left: list[Left]
     layouts: NotRequired[list[str]]  # for each of those, the layout that found it
     written: NotRequired[float]  # the newest mtime of its files
     ref: NotRequired[str]  # of its newest result
@@ -75,7 +81,7 @@ class RunReports:
             "path": path,
             "name": watch.ref(path),
             "checked": self._repository.clock.now(),
-            "left": [outcome.to_json() for outcome in left],
+            "left": [_left(outcome) for outcome in left],
             "layouts": [outcome.layout for outcome in left],
         }
         return earlier | report if earlier else report
@@ -90,10 +96,17 @@ class RunReports:
         kept = [
             pair for pair in zip(found_by, report["left"], strict=True) if pair[0] not in layouts
         ]
-        kept += [(outcome.layout, outcome.to_json()) for outcome in outcomes if outcome.is_left]
+        kept += [(outcome.layout, _left(outcome)) for outcome in outcomes if outcome.is_left]
         report["layouts"] = [layout for layout, _ in kept]
         report["left"] = [item for _, item in kept]
         self._cache.write(report, path_key(path))
+
+
+def _left(outcome: Outcome) -> Left:
+    item = cast(Left, outcome.to_json())
+    if outcome.wait:
+        item["wait"] = outcome.wait
+    return item
 
 
 def _newest_result(artifacts: list[Artifact]) -> Artifact | None:

@@ -4,14 +4,15 @@ import shutil
 
 import numpy as np
 import scenes
-from helpers import cli, recover, repository, write
+from helpers import DAY, ShiftedClock, cli, recover, repository, write
 from safetensors.numpy import save as safetensors_bytes
 
 from runstow.watcher.agent.status import status
 
 
-def runs():
-    return {run["name"]: run for run in status(repository())["runs"]}
+def runs(seconds_later=0):
+    later = repository(clock=ShiftedClock(seconds_later))
+    return {run["name"]: run for run in status(later)["runs"]}
 
 
 def test_parts_count_as_their_run(run):
@@ -77,3 +78,14 @@ def test_a_model_in_an_unknown_format_is_listed_and_a_tag_is_not(run, store):
         "run/gpt": True,
         "run/llama": True,
     }
+
+
+def test_a_waiting_repair_reads_as_not_yet_done_and_its_quiet_time_is_current(run):
+    write(run / "metrics.jsonl", '{"step": 1}\n{"st')
+    [outcome] = [outcome for outcome in recover(run) if outcome.is_left]
+    assert outcome.text.startswith("will cut a torn tail at line 2 (quiet for ")
+    [item] = runs(seconds_later=180)["run"]["waiting"]
+    assert item["text"] == "will cut a torn tail at line 2 (quiet for 3m of 5m)"
+    assert round(item["due"] - item["quiet_since"]) == 300
+    [item] = runs(seconds_later=3 * DAY)["run"]["waiting"]
+    assert item["text"].endswith("(quiet for 3d, so the wait is over)")
