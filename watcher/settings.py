@@ -51,6 +51,7 @@ class Mode:
     workers: int = 1  # units that are repaired at once
     min_free: int | None = None
     inside: str = ""  # the folder held by the job that started this process; that hold is ignored
+    booted_at: float = 0  # for the agent, when the machine started, in seconds since 1970
     job_folder: str = ""  # under `run`, its DIR
     job_succeeded: bool = False  # `run` has just seen the job exit with 0, unsignalled
     job_killed_at: float | None = None  # when `run` saw a signal end it, in seconds since 1970

@@ -14,6 +14,7 @@ from runstow.watcher.agent.beside_job import BesideJob
 from runstow.watcher.agent.job_recovery import JobEnd, JobRecovery
 from runstow.watcher.agent.job_restore import require_no_killed_restore, restore_for_job
 from runstow.watcher.agent.job_signals import JobSignals
+from runstow.watcher.agent.supervised_job import SupervisedJob
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.settings import Config, Watch
 
@@ -69,9 +70,11 @@ class Job:
                 if signals.ended_by:
                     return -signals.ended_by
                 child = self._start(command)
+            record = SupervisedJob(self._repository, self._config.watches[0], command, child.pid)
             beside = BesideJob(self._repository, self._folder, self._config)
             status = _wait_for(child)
             end = self._end_of(status)
+            record.note_end(status, self._signals.ended_by)
         if signals.ended_by:
             self._after.wait_for_strays()
         beside.stop(_SECONDS_TO_STOP_STORING if signals.ended_by else None)

@@ -43,6 +43,7 @@ class View:
         memo: Memo,
         repository: Repository,
         repair_that_wrote: Callable[[str, os.stat_result], EarlierRepair | None],
+        has_job_died_in: Callable[[str], bool],
     ) -> None:
         self.path = folder.path
         self.folder = folder
@@ -55,6 +56,7 @@ class View:
         self.job_succeeded = mode.job_succeeded  # `run` has just seen the job exit with 0
         self._repository = repository
         self._repair_that_wrote = repair_that_wrote
+        self._has_job_died_in = has_job_died_in
         self._add(folder)
 
     def include(self, names: set[str]) -> None:
@@ -112,6 +114,10 @@ class View:
     def repair_that_wrote(self, path: str) -> EarlierRepair | None:
         """The repair that made this very version of a file, if one did."""
         return self._repair_that_wrote(path, self.files[path])
+
+    def has_job_died_in(self, path: str) -> bool:
+        """Whether the run's last job was seen to die as it wrote this file or folder."""
+        return self._has_job_died_in(path)
 
     def entries(self, ref: str) -> Iterator[Move]:
         """A ref's history, newest first, without a run's snapshots under the same name."""

@@ -5,8 +5,9 @@ from typing import Literal, NamedTuple
 
 from runstow.watcher.layouts.findings import Finding
 
-# Alive: there is proof of it. Unknown: it could be on another host. Quiet: there is no sign of it.
-Writer = Literal["alive", "unknown", "quiet"]
+# Alive: there is proof of it. Unknown: it could be on another host. Perhaps: a process lives that
+# may be it. Died: its job is gone, and ended badly. Quiet: there is no sign either way.
+Writer = Literal["alive", "unknown", "perhaps", "died", "quiet"]
 _LOOK_AT_A_LIVE_WRITER_EVERY_SECONDS = 60
 
 
@@ -28,6 +29,7 @@ class Verdict(Enum):
     LEAVE_TO_WRITER = auto()
     STAY_UNDONE = auto()
     WAIT = auto()
+    WAIT_FOR_ITS_END = auto()
     WAIT_FOR_OTHER_HOSTS = auto()
     ASK_ABOUT_OTHER_HOSTS = auto()  # only a person can know that no other host writes there
 
@@ -68,12 +70,15 @@ def decide(
         return Decision(Verdict.LEAVE_TO_WRITER, seconds)
     if is_repair and was_undone and not policy.retry:
         return Decision(Verdict.STAY_UNDONE)
-    if policy.writer_gone:
+    if policy.writer_gone or writer == "died":
         return go_ahead
     if writer == "unknown" and is_repair and not finding.beside_other_hosts:
         if quiet_seconds < policy.stall_after:
             return Decision(Verdict.WAIT_FOR_OTHER_HOSTS, policy.stall_after - quiet_seconds)
         return Decision(Verdict.ASK_ABOUT_OTHER_HOSTS)
+    if writer == "perhaps" and is_repair and finding.wait == "clear":
+        seconds = min(policy.stall_after, _LOOK_AT_A_LIVE_WRITER_EVERY_SECONDS)
+        return Decision(Verdict.WAIT_FOR_ITS_END, seconds)
     remaining = wait_for(finding, policy) - quiet_seconds
     if remaining > 0:
         return Decision(Verdict.WAIT, remaining)

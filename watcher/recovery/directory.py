@@ -18,6 +18,7 @@ from runstow.watcher.layouts.memo import Memo
 from runstow.watcher.layouts.protocol import Layout
 from runstow.watcher.layouts.view import EarlierRepair, View
 from runstow.watcher.recovery import repair_history
+from runstow.watcher.recovery.jobs import JobRecords
 from runstow.watcher.recovery.repair_history import Repair
 from runstow.watcher.recovery.runs import Runs
 from runstow.watcher.settings import Mode, Watch
@@ -75,7 +76,13 @@ class RunDirectory:
         self._history = _History(context.journals, folder.path)
         repair_of = self._history.repair_of
         self.view = View(
-            folder, context.watch, context.mode, self.memo, context.repository, repair_of
+            folder,
+            context.watch,
+            context.mode,
+            self.memo,
+            context.repository,
+            repair_of,
+            JobRecords(context.repository).has_died_in,
         )
         self.claimed: set[str] = set()
         self._claims: list[tuple[Layout, set[str]]] = []

@@ -1,4 +1,4 @@
-"""Is the writer gone? Evidence can show life, never death; the rest is a matter of waiting."""
+"""Is the writer gone? Its files and its job's record may tell; the rest is a matter of waiting."""
 
 import os
 import re
@@ -13,11 +13,15 @@ from runstow.store.system.open_files import is_being_written as is_being_written
 from runstow.store.system.paths import upwards
 from runstow.store.system.processes import identity_of
 from runstow.watcher.layouts.folders import is_own
+from runstow.watcher.recovery import jobs
 from runstow.watcher.recovery.decision import Writer
+from runstow.watcher.recovery.jobs import JobRecords
 from runstow.watcher.recovery.own_changes import OwnChanges
 
 _PID = re.compile(r"\.tmp[.-]([0-9]{1,9})$")
 _PROBED_WHILE_FRESH = 64
+# A job that is started again at once gets this long to show itself.
+SECONDS_AFTER_DEATH = 1
 
 Listed = dict[str, os.stat_result]
 
@@ -46,6 +50,8 @@ class Judge:
     fresh_seconds: float = 0
     # The hold on this folder does not count: it is that of the job which started this process.
     inside: str = ""
+    # When this machine started, in seconds since 1970. No writer of an older file lives.
+    booted_at: float = 0
 
     def life_of(self, roots: list[str], own_folder: str = "") -> Life:
         """Look at all in `roots`, and at the times of `own_folder` but not at what is in it."""
@@ -61,13 +67,47 @@ class Judge:
             written_ns=max((status.st_mtime_ns for status in files.values()), default=0),
             fingerprint=hash(frozenset((path, s.st_ctime_ns) for path, s in dated.items())),
         )
-        why = self._holder(roots, folders) or _process_in_a_name(files)
+        why = self._holder(roots, folders)
         if why:
             return life._replace(state="alive", why=why)
-        if self.repository.clock.now() - life.changed_ns / 1e9 < self.fresh_seconds:
+        life = self._with_job(life, roots, files, folders, dated)
+        is_fresh = self.repository.clock.now() - life.changed_ns / 1e9 < self.fresh_seconds
+        if is_fresh and life.state != "died":
             newest_first = sorted(files.items(), key=lambda file: -file[1].st_mtime_ns)
             files = dict(newest_first[:_PROBED_WHILE_FRESH])
         return self._probe(files, life)
+
+    def _with_job(
+        self, life: Life, roots: list[str], files: Listed, folders: Listed, dated: Listed
+    ) -> Life:
+        """Add what is known of the processes that have written in the unit."""
+        seen = JobRecords(self.repository).of_unit(roots, folders)
+        running = [job for job in seen if job["state"] == "running"]
+        why = _process_in_a_name(files)
+        if running:
+            why = f"process {running[0]['pid']} or its group has written there"
+        if why:
+            return life._replace(state="perhaps", why=why)
+
+        # Any later change is another writer's. Unlike an mtime, a ctime is not set by a repair.
+        touched = self._last_ctime_ns(dated) / 1e9
+        if 0 < touched < self.booted_at:
+            return life._replace(state="died", why=jobs.RESTARTED)
+        ended_jobs = [job for job in seen if job["state"] != "running"]
+        last = jobs.last_to_end(ended_jobs) if ended_jobs else None
+        if last and last["state"] == "died" and last["ended"]:
+            is_past = last["ended"] + SECONDS_AFTER_DEATH <= self.repository.clock.now()
+            if touched <= last["ended"] and is_past:
+                return life._replace(state="died", why=last["why"])
+        return life
+
+    def _last_ctime_ns(self, listed: Listed) -> int:
+        last_ns = 0
+        for path in sorted(listed, key=lambda path: -listed[path].st_ctime_ns):
+            if listed[path].st_ctime_ns <= last_ns:
+                break
+            last_ns = max(last_ns, self.own_changes.times_of(path, listed[path]).ctime_ns)
+        return last_ns
 
     def _last_change_ns(self, listed: Listed) -> int:
         def counted(mtime_ns: int, ctime_ns: int) -> int:
@@ -115,8 +155,9 @@ class Judge:
 def _process_in_a_name(files: Listed) -> str:
     for path, status in files.items():
         match = _PID.search(path)
-        if match and processes.is_older_than(int(match[1]), status):
-            return f"process {match[1]} is writing {path}"
+        # A container's job is pid 1, and on the host that number lives for ever.
+        if match and int(match[1]) != 1 and processes.is_older_than(int(match[1]), status):
+            return f"process {match[1]} may be writing {path}"
     return ""
 
 

@@ -48,6 +48,7 @@ class Repairer:
             counts_ctime=mode.unattended,
             fresh_seconds=0 if mode.writer_gone else min(watch.stall_after, watch.abandon_after),
             inside=mode.inside,
+            booted_at=mode.booted_at,
         )
 
     def repair(
@@ -201,7 +202,7 @@ class Repairer:
                 return Outcome("note", finding.path, finding.note_if_alive or finding.summary)
             case Verdict.LEAVE_TO_WRITER:
                 return waiting._replace(state="running", text=life.why, command="")
-            case Verdict.WAIT_FOR_OTHER_HOSTS:
+            case Verdict.WAIT_FOR_OTHER_HOSTS | Verdict.WAIT_FOR_ITS_END:
                 return waiting._replace(text=until_gone)
             case Verdict.ASK_ABOUT_OTHER_HOSTS:
                 return waiting._replace(state="attention", text=until_gone)
@@ -223,6 +224,7 @@ class Repairer:
             now = self._judge.life_of(unit.roots, unit.own_folder)
             # The earlier repairs date what they replace one second on.
             has_woken = now.changed_ns > life.changed_ns + len(changed) * 10**9
+            has_woken |= life.state == "died" and now.state != "died"
             if not finding.beside_writer and (now.state == "alive" or has_woken):
                 raise BusyFileError(now.why or "its writer is back")
 

@@ -31,6 +31,7 @@ VERDICTS = {
     "note": Verdict.NOTE,
     "leave": Verdict.LEAVE_TO_WRITER,
     "wait": Verdict.WAIT,
+    "end": Verdict.WAIT_FOR_ITS_END,
     "hosts": Verdict.WAIT_FOR_OTHER_HOSTS,
     "ask": Verdict.ASK_ABOUT_OTHER_HOSTS,
 }
@@ -39,33 +40,49 @@ TABLE = """
 note            quiet     note   note   note   note
 note            unknown   note   note   note   note
 note            alive     note   note   note   note
+note            perhaps   note   note   note   note
+note            died      note   note   note   note
 report          quiet     tell   tell   tell   tell
 report          unknown   tell   tell   tell   tell
 report          alive     tell   tell   tell   tell
+report          perhaps   tell   tell   tell   tell
+report          died      tell   tell   tell   tell
 transient       quiet     wait   tell   tell   tell
 transient       unknown   wait   tell   tell   tell
 transient       alive     leave  leave  leave  leave
+transient       perhaps   wait   tell   tell   tell
+transient       died      tell   tell   tell   tell
 mend            quiet     wait   do     do     do
 mend            unknown   hosts  ask    ask    do
 mend            alive     leave  leave  leave  leave
+mend            perhaps   wait   do     do     do
+mend            died      do     do     do     do
 clear           quiet     wait   wait   do     do
 clear           unknown   hosts  ask    ask    do
 clear           alive     leave  leave  leave  leave
+clear           perhaps   end    end    end    do
+clear           died      do     do     do     do
 beside-hosts    quiet     wait   do     do     do
 beside-hosts    unknown   wait   do     do     do
 beside-hosts    alive     leave  leave  leave  leave
+beside-hosts    perhaps   wait   do     do     do
+beside-hosts    died      do     do     do     do
 beside-writer   quiet     wait   do     do     do
 beside-writer   unknown   wait   do     do     do
 beside-writer   alive     wait   do     do     do
+beside-writer   perhaps   wait   do     do     do
+beside-writer   died      do     do     do     do
 fine-if-alive   quiet     wait   wait   do     do
 fine-if-alive   unknown   hosts  ask    ask    do
 fine-if-alive   alive     note   note   note   note
+fine-if-alive   perhaps   end    end    end    do
+fine-if-alive   died      do     do     do     do
 """
 ROWS = [line.split() for line in TABLE.strip().splitlines()]
 
 
 def test_the_table_has_every_case():
-    cases = itertools.product(FINDINGS, ["quiet", "unknown", "alive"])
+    cases = itertools.product(FINDINGS, ["quiet", "unknown", "alive", "perhaps", "died"])
     assert [tuple(row[:2]) for row in ROWS] == list(cases)
 
 
@@ -79,7 +96,7 @@ def test_each_row(row):
             assert verdict is VERDICTS[wanted]
             retry = policy._replace(retry=True)
             assert decide(finding, writer, quiet, retry, was_undone=True).verdict is verdict
-            could_be_made = wanted in ("do", "wait", "hosts", "ask") and finding.actions
+            could_be_made = wanted in ("do", "wait", "end", "hosts", "ask") and finding.actions
             if_undone = Verdict.STAY_UNDONE if could_be_made else verdict
             assert decide(finding, writer, quiet, policy, was_undone=True).verdict is if_undone
 

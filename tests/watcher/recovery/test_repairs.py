@@ -105,17 +105,28 @@ def test_a_training_runs_log_shows_it_alive(run):
 
 
 def test_a_pid_shows_life_only_if_it_is_older_than_its_file(run):
+    no_waits = {"stall_after": 0, "abandon_after": 0}
     scenes.shard_rows(run)
     with background(sys.executable, "-c", "input()", stdin=subprocess.PIPE) as writer:
         reused = write(run / f"cases/.a.safetensors.tmp.{writer.pid}", "x")
         age(reused, 3600)
         own = write(run / f"cases/.b.safetensors.tmp.{writer.pid}", "x")
-        recover(run, writer_gone=True)
+        recover(run, watch=no_waits)
         assert own.exists() and not reused.exists()
         writer.kill()
         os.waitid(os.P_PID, writer.pid, os.WEXITED | os.WNOWAIT)  # now a zombie
-        recover(run, writer_gone=True)
+        recover(run, watch=no_waits)
         assert not own.exists()
+
+
+@pytest.mark.parametrize(
+    ("pid", "writer_gone"), [(1, False), (os.getpid(), True)], ids=["1", "own"]
+)
+def test_a_pid_is_only_a_guess(run, pid, writer_gone):
+    scenes.shard_rows(run)
+    temp = write(run / f"cases/.a.safetensors.tmp.{pid}", "x")
+    recover(run, watch={"abandon_after": 0}, writer_gone=writer_gone)
+    assert not temp.exists()
 
 
 def test_on_a_network_filesystem_only_a_new_npz_is_published(run, monkeypatch):
