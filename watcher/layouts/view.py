@@ -11,12 +11,15 @@ from runstow.store.system import disk
 from runstow.store.system.text import shell_word
 from runstow.store.system.versions import digest_of_versions
 from runstow.store.tensors.formats import detect
+from runstow.store.tensors.formats.names import is_state_name
 from runstow.watcher.layouts.findings import Write
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.memo import Memo
 from runstow.watcher.settings import Mode, Watch
 
 _T = TypeVar("_T")
+# Raise this whenever a check would judge the same bytes differently: it ends remembered verdicts.
+_RULES_VERSION = 2
 
 
 class EarlierRepair(NamedTuple):
@@ -79,20 +82,33 @@ class View:
 
     def once(self, what: str, paths: list[str], work: Callable[[], _T]) -> _T:
         """The JSON result of `work`, which is run again only when one of `paths` has changed."""
-        key = f"{what}:{paths[0].removeprefix(self.path)}"
-        version = self.version_of(paths)
+        version = f"{_RULES_VERSION}:{self.version_of(paths)}"
+        return self._remembered(what, paths[0], version, work)
+
+    def _remembered(self, what: str, path: str, version: str, work: Callable[[], _T]) -> _T:
+        key = f"{what}:{path.removeprefix(self.path)}"
         if not self.memo.has(key, version):
             self.memo.remember(key, version, work())
         value: _T = self.memo.recall(key, version)
         return value
 
+    def holds_state(self, path: str) -> bool:
+        """Whether a file holds weights or a job's other state, or by its name should."""
+        if is_state_name(os.path.basename(path)):
+            return True
+        try:
+            return self.once("holds state", [path], lambda: detect.holds_state(path))
+        except PermissionError:
+            return False
+
     def damage(self, path: str) -> str | None:
-        """What the format check holds against a tensor file."""
+        """What the format check holds against a file of any name."""
         return self.once("damage", [path], lambda: detect.damage(path))
 
     def has_holes(self, path: str) -> bool:
         """Whether part of a file was never written. Ask before reading it: XFS then forgets."""
-        return self.once("holes", [path], lambda: _has_holes(path))
+        # So this answer is kept when the rules change.
+        return self._remembered("holes", path, self.version_of([path]), lambda: _has_holes(path))
 
     def member(self, path: str) -> Member:
         """For an artifact: a file, in the version that was listed."""

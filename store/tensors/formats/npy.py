@@ -7,6 +7,7 @@ their limits. This one reads any Source, tells the two apart, and checks the fil
 import ast
 import functools
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -87,7 +88,7 @@ def _parse(text: bytes, version: int, offset: int) -> Header:
     encoding = "utf-8" if version == 3 else "latin-1"
     try:
         with warnings.catch_warnings(action="ignore"):
-            fields = ast.literal_eval(text.decode(encoding))
+            fields = _literal(text.decode(encoding))
             dtype = np.lib.format.descr_to_dtype(fields["descr"])
         shape = fields["shape"]
         is_fortran = fields["fortran_order"]
@@ -96,6 +97,14 @@ def _parse(text: bytes, version: int, offset: int) -> Header:
     if not (isinstance(shape, tuple) and is_shape(shape) and isinstance(is_fortran, bool)):
         raise FormatError("its npy header has no valid shape")
     return Header(dtype, shape, is_fortran=is_fortran and len(shape) > 1, offset=offset)
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except SyntaxError:
+        # Python 2 wrote a long integer as 3L. Only shapes have numbers outside of quotes.
+        return ast.literal_eval(re.sub(r"(?<=[0-9])L(?=[,)])", "", text))
 
 
 def header_bytes(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from runstow.store.errors import FormatError, UnsupportedError
 from runstow.store.system import progress
+from runstow.store.system.source import Source
 
 MAX_BYTES = 256 << 20
 MAX_OBJECTS = 4_000_000
@@ -78,6 +79,13 @@ class Pickle(NamedTuple):
     value: Any
     persistent_ids: list[Any]
     is_exact: bool  # Whether `value` keeps all that the pickle says.
+
+
+def read(source: Source, start: int, end: int) -> Pickle:
+    """Interpret the pickle that lies between two offsets."""
+    if end - start > MAX_BYTES:
+        raise UnsupportedError(f"its pickle is over the limit of {MAX_BYTES >> 20} MiB")
+    return parse(source.read(start, end - start))
 
 
 def parse(data: bytes) -> Pickle:

@@ -34,6 +34,7 @@ _UNREAD_ITEM_BYTES = {
 # The shape of these counts elements of which several share a byte.
 _SUB_BYTE_DTYPES = ("quint4x2", "quint2x4")
 _PICKLE_NAME = "data.pkl"
+_PACKAGE_MEMBER = ".data/extern_modules"
 # These members say how the file was written, and nothing of what it holds.
 _BOOKKEEPING = (
     "version",
@@ -63,10 +64,25 @@ class TorchFile(NamedTuple):
 def pickle_member(archive: Zip) -> str | None:
     """The name of the member that holds torch's pickle, if there is one."""
     for member in archive.members:
-        _, _, name = member.partition("/")
-        if name == _PICKLE_NAME:
+        folder, _, name = member.partition("/")
+        # A torch.package may have a pickle of this name too, but keeps its storages elsewhere.
+        if name == _PICKLE_NAME and f"{folder}/{_PACKAGE_MEMBER}" not in archive.members:
             return member
     return None
+
+
+def lacks_its_pickle(archive: Zip) -> bool:
+    """Whether a zip has nothing but what torch writes beside a pickle.
+
+    An object that can't be pickled leaves such a file.
+    """
+    names = [member.partition("/")[2] for member in archive.members]
+    return bool(names) and all(name in _BOOKKEEPING for name in names)
+
+
+def item_bytes_of(dtype: str) -> int | None:
+    """The width of one of torch's dtypes, if it is known."""
+    return ITEM_BYTES.get(dtype) or _UNREAD_ITEM_BYTES.get(dtype)
 
 
 def storage_member(folder: str, storage: torchpickle.Storage) -> str:
@@ -95,9 +111,7 @@ def load(archive: Zip) -> TorchFile:
     if member is None:
         raise FormatError("it is a zip without torch's data.pkl")
     source = archive.open(member)
-    if source.size > pickles.MAX_BYTES:
-        raise UnsupportedError(f"its pickle is over the limit of {pickles.MAX_BYTES >> 20} MiB")
-    pickle = pickles.parse(source.read(0, source.size))
+    pickle = pickles.read(source, 0, source.size)
     folder = member.removesuffix(_PICKLE_NAME)
     storage_members = _storage_members(archive, folder, pickle.persistent_ids)
     if not {f"{folder}version", f"{folder}.data/version"} & archive.members.keys():
@@ -212,7 +226,7 @@ def _tensor(archive: Zip, member: str, name: str, dtype: str, call: Call) -> Ten
         return whole._replace(member=compressed_member, packed_bytes=storage_bytes)
 
     span = _span(shape, strides)
-    item_bytes = ITEM_BYTES.get(dtype) or _UNREAD_ITEM_BYTES.get(dtype)
+    item_bytes = item_bytes_of(dtype)
     if item_bytes is None:
         # The file doesn't state an unknown dtype's width, but most tensors fill their storage.
         item_bytes = max(1, storage_bytes // max(1, start + span))

@@ -44,21 +44,32 @@ def refuse_joined(source: Source) -> None:
 
     zipfile would read only the last of them or, in some releases, call the file corrupt.
     """
-    locator_offset = source.size - END.size - ZIP64_LOCATOR.size
-    if locator_offset < 0:
-        return
-    locator = source.read(locator_offset, ZIP64_LOCATOR.size)
-    # The locator's offset of the zip64 end record counts from the start of its own zip.
-    magic, _, relative_offset, _ = ZIP64_LOCATOR.unpack(locator)
-    last_zip_start = locator_offset - ZIP64_END.size - relative_offset
-    if magic != ZIP64_LOCATOR_MAGIC or last_zip_start < END.size:
-        return
-    boundary = source.read(last_zip_start - END.size, END.size + len(LOCAL_MAGIC))
-    if boundary.startswith(END_MAGIC) and boundary.endswith(LOCAL_MAGIC):
+    start = start_of_torch_zip(source, source.size)
+    if start is not None and _follows_a_zip(source, start):
         raise NotOneZipError(
             "it is several zips laid end to end, like a .distcp shard of"
             " torch.distributed.checkpoint"
         )
+
+
+def start_of_torch_zip(source: Source, end: int) -> int | None:
+    """Where the zip that ends at `end` begins, if it has the zip64 records that torch writes."""
+    locator_offset = end - END.size - ZIP64_LOCATOR.size
+    if locator_offset < 0:
+        return None
+    locator = source.read(locator_offset, ZIP64_LOCATOR.size)
+    # The locator's offset of the zip64 end record counts from the start of its own zip.
+    magic, _, relative_offset, _ = ZIP64_LOCATOR.unpack(locator)
+    start: int = locator_offset - ZIP64_END.size - relative_offset
+    return start if magic == ZIP64_LOCATOR_MAGIC and start >= 0 else None
+
+
+def _follows_a_zip(source: Source, offset: int) -> bool:
+    """Whether one zip ends at `offset`, and another begins there."""
+    if not END.size <= offset <= source.size - len(LOCAL_MAGIC):
+        return False
+    boundary = source.read(offset - END.size, END.size + len(LOCAL_MAGIC))
+    return boundary.startswith(END_MAGIC) and boundary.endswith(LOCAL_MAGIC)
 
 
 class Zip:
@@ -87,8 +98,13 @@ class Zip:
     def refuse_prefix(self) -> None:
         """Raise if other data comes before the zip, which zipfile passes over in silence."""
         start = min((info.header_offset for info in self._file.infolist()), default=0)
-        if start > 0:
-            raise NotOneZipError(f"it is a zip with {start:,} bytes of other data before it")
+        if start <= 0:
+            return
+        # A zip may hold zips. If it has lost its end, zipfile finds that of a member instead.
+        is_in_a_zip = self.source.read(0, len(LOCAL_MAGIC)) == LOCAL_MAGIC
+        if is_in_a_zip and not _follows_a_zip(self.source, start):
+            raise FormatError("it is not a whole zip (it is cut short)")
+        raise NotOneZipError(f"it is a zip with {start:,} bytes of other data before it")
 
     def extras(self, unread_members: Iterable[str]) -> list[Extra]:
         """The given members, less folders, and whatever follows the zip's end."""
@@ -125,7 +141,7 @@ class Zip:
         info = self.members[name]
         if self.is_compressed(name):
             return _CompressedMember(self._file, info)
-        return _StoredMember(self.source, self.offset(name), info.file_size)
+        return Slice(self.source, self.offset(name), info.file_size)
 
     def check_crcs(self) -> None:
         """Read every member, and raise FormatError if one does not match its CRC."""
@@ -177,8 +193,8 @@ class _SourceFile(io.RawIOBase):
         return data
 
 
-class _StoredMember:
-    """An uncompressed member, which is a range of the zip's own bytes."""
+class Slice:
+    """A range of another source's bytes, such as a zip's uncompressed member."""
 
     def __init__(self, source: Source, start: int, size: int) -> None:
         self._source = source
@@ -195,7 +211,7 @@ class _StoredMember:
         return self._source.blocks(self._start + offset, length)
 
     def close(self) -> None:
-        """Do nothing: the zip's source is closed by whoever opened it."""
+        """Do nothing: the other source is closed by whoever opened it."""
 
 
 class _CompressedMember:
