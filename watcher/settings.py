@@ -70,3 +70,5 @@ class Config:
     pack: bool = False
     remote: str | None = None
     metrics_file: str | None = None
+    on_event: tuple[str, ...] = ()
+    on_event_timeout: float = 60

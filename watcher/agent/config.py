@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import shlex
 import tomllib
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from runstow.watcher import watches
 from runstow.watcher.settings import Config, Watch
 
 MAX_BYTES = 1 << 20
+_SHELL_OPERATORS = ("|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1")
 # Turns a key's TOML value into its setting, or raises InputError.
 _Parser = Callable[[Any], Any]
 
@@ -64,6 +66,31 @@ def _globs(value: Any) -> tuple[str, ...]:
     return tuple(map(_text, _require(value, list, 'a list such as ["*.jsonl"]')))
 
 
+def _command(value: Any) -> tuple[str, ...]:
+    """A list of arguments, or a string that is split into one."""
+    if isinstance(value, str) and value:
+        words = _split(_text(value))
+    else:
+        words = _require(value, list, 'a list such as ["/usr/local/bin/notify", "--loud"]')
+    if not words or words[0] == "":
+        raise InputError("it must start with a program; leave the key out to run none")
+    for word in words:
+        if word != "":
+            _require(word, str, "a list of strings")
+    return tuple(words)
+
+
+def _split(line: str) -> list[str]:
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise InputError(f"it can't be split into arguments: {str(error).lower()}") from None
+    for word in words:
+        if word in _SHELL_OPERATORS:
+            raise InputError(f'no shell runs it, so {word} won\'t work; write ["sh", "-c", "..."]')
+    return words
+
+
 def _tables(value: Any) -> list[Any]:
     return list(_require(value, list, "written as [[watch]] tables"))
 
@@ -90,6 +117,8 @@ _TOP_KEYS: dict[str, _Parser] = {
     "scan_every": _interval,
     "scrub_every": _duration,
     "pack": _switch,
+    "on_event": _command,
+    "on_event_timeout": _interval,
     "watch": _tables,
 }
 
@@ -117,6 +146,10 @@ def load(path: str | None, folders: tuple[str, ...] = (), **overrides: Any) -> C
         is_url = key == "remote" and "://" in values[key]
         if not is_url:
             values[key] = _from(base, values[key])
+    if "on_event" in values:
+        program, *arguments = values["on_event"]
+        if "/" in program:  # A bare name is looked up in $PATH.
+            values["on_event"] = (_from(base, program), *arguments)
     return Config(found, **(values | overrides))
 
 

@@ -125,7 +125,7 @@ class Agent:
     def _new_loop(self, selector: Selector) -> WatchLoop:
         config = self._config
         mode = Mode(unattended=True, min_free=config.min_free)
-        loop = WatchLoop(self._repository, config, mode, selector)
+        loop = WatchLoop(self._repository, config, mode, selector, self._key)
         folders = ", ".join(f"{watch.name}={watch.path}" for watch in config.watches)
         log.info("watching %s; the store is %s", folders, self._repository.path)
         return loop

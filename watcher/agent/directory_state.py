@@ -50,6 +50,10 @@ class DirectoryState:
             return self.not_before
         return max(self.not_before, self.due)
 
+    @property
+    def troubles(self) -> tuple[Outcome, ...]:
+        return self.repairing.troubles + self.storing.troubles
+
     def note_repair(self, outcomes: list[Outcome], now: float) -> None:
         """Begin a visit, with the outcomes of looking and repairing."""
         self.due = math.inf
@@ -58,7 +62,7 @@ class DirectoryState:
     def note_storing(self, outcomes: list[Outcome], now: float) -> None:
         """End a visit, with the outcomes of storing."""
         self._note(self.storing, outcomes, now)
-        if self.needed_attention and not (self.repairing.troubles or self.storing.troubles):
+        if self.needed_attention and not self.troubles:
             log.info("%s: no longer needs attention", self.needed_attention)
             self.needed_attention = ""
 

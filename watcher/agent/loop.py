@@ -22,6 +22,7 @@ from runstow.store.repository import Repository
 from runstow.store.system import progress
 from runstow.watcher.agent.copying import CopyQueue
 from runstow.watcher.agent.maintenance import Maintenance
+from runstow.watcher.agent.notifier import Notifier
 from runstow.watcher.agent.scheduler import Scheduler
 from runstow.watcher.agent.selector import Selector
 from runstow.watcher.agent.worker import Worker
@@ -37,11 +38,16 @@ _NEVER = math.inf
 class WatchLoop:
     """Keeps the watches of one configuration. Its methods are for the thread that runs it.
 
-    Each "due" is a time on the monotonic clock.
+    Each "due" is a time on the monotonic clock. `service` stays the same when an agent restarts.
     """
 
     def __init__(
-        self, repository: Repository, config: Config, mode: Mode, selector: Selector
+        self,
+        repository: Repository,
+        config: Config,
+        mode: Mode,
+        selector: Selector,
+        service: str = "",
     ) -> None:
         self._clock = repository.clock
         self._selector = selector
@@ -52,10 +58,19 @@ class WatchLoop:
         self._has_news_for_upkeep = False
         self._is_finishing = False
 
+        self._notifier = Notifier(repository, config, service)
         self._maintenance = Maintenance(repository, config)
         self._copies = CopyQueue(self._clock, on_ready=selector.wake, on_copied=self._on_copied)
         self._schedulers = [
-            Scheduler(repository, watch, mode, config.scan_every, self._copies, self._wake_looker)
+            Scheduler(
+                repository,
+                watch,
+                mode,
+                config.scan_every,
+                self._copies,
+                self._wake_looker,
+                self._notifier,
+            )
             for watch in config.watches
         ]
         self._turns = deque(self._schedulers)
@@ -105,6 +120,7 @@ class WatchLoop:
         self._maintenance.stop()
         for scheduler in self._schedulers:
             scheduler.stop()
+        self._notifier.close()
 
     def confirm_progress(self) -> bool:
         """Whether each busy worker has made progress since this last returned True."""
@@ -128,11 +144,17 @@ class WatchLoop:
 
     def problems(self) -> list[str]:
         """What is wrong now, for `status`."""
-        problems = []
+        problems = [*self._problems_of_watches().values(), *self._maintenance.problems()]
+        if self._notifier.problem:
+            problems.append(self._notifier.problem)
+        return problems
+
+    def _problems_of_watches(self) -> dict[str, str]:
+        problems = {}
         for scheduler in self._schedulers:
             if scheduler.problem:
-                problems.append(f"{scheduler.watch.path}: {scheduler.problem}")
-        return problems + self._maintenance.problems()
+                problems[scheduler.watch.path] = f"{scheduler.watch.path}: {scheduler.problem}"
+        return problems
 
     def _wait_until(self, due: float) -> None:
         if due == _NEVER:
@@ -189,6 +211,8 @@ class WatchLoop:
 
     def _keep_up(self) -> None:
         self._upkeep_due = self._maintenance.step()
+        if self._notifier.is_on:
+            self._notifier.note_problems(self._problems_of_watches() | self._maintenance.troubles())
 
     def _on_copied(self, moved_refs: set[str]) -> None:
         if moved_refs:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from runstow.store import pushing
 from runstow.store.errors import DamageError, RunstowError, describe
 from runstow.store.pushing import Pushed
 from runstow.store.repository import Repository
@@ -39,7 +40,7 @@ class _Task:
     def __init__(
         self, name: str, work: Callable[[], None], every_seconds: float, clock: Clock
     ) -> None:
-        self._name = name
+        self.name = name
         self._work = work
         self._every_seconds = every_seconds
         self._clock = clock
@@ -77,13 +78,13 @@ class _Task:
         try:
             self._work()
         except Exception as error:
-            problem = f"{self._name} fails: {describe(error)}"
+            problem = f"{self.name} fails: {describe(error)}"
             if problem != self.problem:
                 log.warning("%s", problem)
             self.problem = problem
             return False
         if self.problem:
-            log.info("%s works again", self._name)
+            log.info("%s works again", self.name)
         self.problem = ""
         return True
 
@@ -125,6 +126,22 @@ class Maintenance:
         problems = [self._retention.size_problem, self._remote_problem]
         problems += [task.problem for task in (*self._tasks(), *self._idle_tasks())]
         return [problem for problem in problems if problem]
+
+    def troubles(self) -> dict[str, str]:
+        """Those problems and the store's own, by keys that stay while their wording changes."""
+        troubles = {"size": self._retention.size_problem, "remote": self._remote_problem}
+        for task in (*self._tasks(), *self._idle_tasks()):
+            troubles[task.name] = task.problem
+        with suppress(OSError, RunstowError):  # The tasks report a store that can't be read.
+            push = pushing.state(self._repository)
+            if self._remote and push and push.get("error"):
+                troubles["push"] = f"pushing fails: {push['error']}"
+            damaged = self._upkeep.known_damage()
+            if damaged:
+                places = count(len(damaged), "place")
+                advice = "run `runstow verify --repair`"
+                troubles[f"damage in {places}"] = f"the store has damage in {places}; {advice}"
+        return {key: text for key, text in troubles.items() if text}
 
     def note_stored(self, refs: set[str]) -> None:
         """Have the next step deal with these refs' new entries. The set is copied."""

@@ -12,6 +12,7 @@ from runstow.store.system.paths import is_within
 from runstow.watcher.agent.copying import CopyQueue
 from runstow.watcher.agent.directory_state import DirectoryState, log_work_done
 from runstow.watcher.agent.events import Hints
+from runstow.watcher.agent.notifier import Notifier
 from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass, Visit
@@ -52,6 +53,7 @@ class Scheduler:
         scan_every: float,
         copies: CopyQueue,
         wake: Callable[[], None],
+        notifier: Notifier,
     ) -> None:
         self.watch = watch
         self.problem = ""
@@ -62,6 +64,7 @@ class Scheduler:
         self._mode = mode
         self._copies = copies
         self._wake = wake
+        self._notifier = notifier
         self._timer = QuietTimer(self._clock)
         self._snapshot_timer = SnapshotTimer(self._clock, watch)
         self._hints = self._new_hints()
@@ -271,6 +274,8 @@ class Scheduler:
         visit = recovery.repair(directory)
         state.note_repair(visit.outcomes, self._clock.monotonic())
         log_work_done(visit.outcomes)
+        self._notifier.note_repairs(self.watch, directory.path, visit.outcomes)
+        self._notifier.note_findings(self.watch, directory.path, state.troubles)
         if recovery.has_new_artifacts(visit):
             self._hand_over(recovery, visit, state)
         else:
@@ -294,11 +299,13 @@ class Scheduler:
 
     def _end_visit(self, path: str, outcomes_of_storing: list[Outcome]) -> None:
         self._known[path].note_storing(outcomes_of_storing, self._clock.monotonic())
+        self._notifier.note_findings(self.watch, path, self._known[path].troubles)
         self._store_nothing_more(path)
 
     def _forget(self, path: str) -> None:
         if self._known.pop(path, None):
             self._snapshot_timer.forget(path)
+            self._notifier.forget(path)
             self._store_nothing_more(path)
 
     def _store_nothing_more(self, path: str) -> None:
