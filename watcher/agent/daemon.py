@@ -11,7 +11,7 @@ from types import FrameType
 from runstow.store import pushing
 from runstow.store.errors import InputError, RunstowError, describe
 from runstow.store.repository import Repository
-from runstow.store.system import disk, progress
+from runstow.store.system import disk, processes, progress
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.store.system.paths import path_key
 from runstow.store.system.text import count
@@ -124,7 +124,7 @@ class Agent:
 
     def _new_loop(self, selector: Selector) -> WatchLoop:
         config = self._config
-        mode = Mode(unattended=True, min_free=config.min_free)
+        mode = Mode(unattended=True, min_free=config.min_free, booted_at=processes.booted_at())
         loop = WatchLoop(self._repository, config, mode, selector, self._key)
         folders = ", ".join(f"{watch.name}={watch.path}" for watch in config.watches)
         log.info("watching %s; the store is %s", folders, self._repository.path)

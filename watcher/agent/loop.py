@@ -1,7 +1,7 @@
 """The watch loop, which both the agent and `run` use.
 
-The loop only waits and hands out work, so that it can react at once. All that may be slow is done
-by four workers:
+The loop only waits, follows jobs (tracking.py) and hands out work, so that it can react at once.
+All that may be slow is done by four workers:
 
     looker   scans, looks and repairs (scheduler.py)
     copier   copies artifacts into the store (copying.py)
@@ -14,10 +14,12 @@ expires an entry once `keep_last` newer ones exist, so half a series loses nothi
 would keep.
 """
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable
 
+from runstow.store.errors import describe
 from runstow.store.repository import Repository
 from runstow.store.system import progress
 from runstow.watcher.agent.copying import CopyQueue
@@ -25,8 +27,11 @@ from runstow.watcher.agent.maintenance import Maintenance
 from runstow.watcher.agent.notifier import Notifier
 from runstow.watcher.agent.scheduler import Scheduler
 from runstow.watcher.agent.selector import Selector
+from runstow.watcher.agent.tracking import JobEnd, Tracker
 from runstow.watcher.agent.worker import Worker
 from runstow.watcher.settings import Config, Mode
+
+log = logging.getLogger("runstow")
 
 # Events come in bursts, so a look waits this long for the rest.
 _BURST_SECONDS = 0.05
@@ -61,6 +66,7 @@ class WatchLoop:
         self._notifier = Notifier(repository, config, service)
         self._maintenance = Maintenance(repository, config)
         self._copies = CopyQueue(self._clock, on_ready=selector.wake, on_copied=self._on_copied)
+        self._tracker = self._new_tracker(repository, config) if mode.repair else None
         self._schedulers = [
             Scheduler(
                 repository,
@@ -70,6 +76,7 @@ class WatchLoop:
                 self._copies,
                 self._wake_looker,
                 self._notifier,
+                self._tracker,
             )
             for watch in config.watches
         ]
@@ -79,6 +86,23 @@ class WatchLoop:
         self._upkeeper = Worker("upkeep", selector.wake)
         self._idler = Worker("idler", selector.wake)
         self._workers = (self._looker, self._copier, self._upkeeper, self._idler)
+
+    def _new_tracker(self, repository: Repository, config: Config) -> Tracker | None:
+        try:
+            return Tracker(repository, config.watches, self._selector, self._on_job_end)
+        except OSError as error:  # The user has no inotify instance left.
+            log.warning("deaths of jobs are not noticed: %s", describe(error))
+            return None
+
+    def _on_job_end(self, end: JobEnd) -> None:
+        job = end.job
+        if job["state"] == "died":
+            run = end.run
+            log.warning("died: %s: %s: %.200s", run.path, job["why"], job["command"])
+            ended = job["ended"] or self._clock.now()
+            self._notifier.job_died(run.name, run.path, job["command"], job["why"], ended)
+        for scheduler in self._schedulers:
+            scheduler.note_job_end(end.run.path)
 
     def run(self, on_turn: Callable[[], float] = lambda: _NEVER) -> None:
         """Go on until `finish` has taken effect, or a progress listener of the caller raises.
@@ -117,6 +141,8 @@ class WatchLoop:
                 worker.join(None)
             else:
                 worker.join(max(0, started + wait_seconds - self._clock.monotonic()))
+        if self._tracker:
+            self._tracker.close()
         self._maintenance.stop()
         for scheduler in self._schedulers:
             scheduler.stop()
@@ -164,11 +190,12 @@ class WatchLoop:
 
     def _hand_out_work(self) -> float:
         """Start what is due, and return when more will be. A busy worker wakes the loop itself."""
+        track_due = self._tracker.step() if self._tracker else _NEVER
         look_due = self._look_if_due()
         if not self._copier.is_busy and self._copies.has_ready():
             self._copier.start(self._copies.copy_next)
         self._use_idle_time()
-        return min(look_due, self._keep_up_if_due())
+        return min(track_due, look_due, self._keep_up_if_due())
 
     def _look_if_due(self) -> float:
         if self._looker.is_busy:

@@ -5,14 +5,16 @@ import itertools
 import logging
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from runstow.store.repository import Repository
-from runstow.store.system.paths import is_within
+from runstow.store.system.paths import is_within, upwards
 from runstow.watcher.agent.copying import CopyQueue
 from runstow.watcher.agent.directory_state import DirectoryState, log_work_done
 from runstow.watcher.agent.events import Hints
 from runstow.watcher.agent.notifier import Notifier
+from runstow.watcher.agent.tracking import Tracker
 from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass, Visit
@@ -41,7 +43,8 @@ _Walk = Iterator[None]
 class Scheduler:
     """Scans a watch, repairs its directories, and queues those that have something to store.
 
-    One thread calls `step`. Any may read `problem` and `last_scan`. `wake` is called, on another
+    One thread calls `step`. Any may call `note_job_end`, and read `problem` and `last_scan`.
+    `wake` is called, on another
     thread, when a step is needed sooner than the last one said.
     """
 
@@ -54,6 +57,7 @@ class Scheduler:
         copies: CopyQueue,
         wake: Callable[[], None],
         notifier: Notifier,
+        tracker: Tracker | None = None,
     ) -> None:
         self.watch = watch
         self.problem = ""
@@ -65,6 +69,8 @@ class Scheduler:
         self._copies = copies
         self._wake = wake
         self._notifier = notifier
+        self._tracker = tracker
+        self._ended_runs: deque[str] = deque()
         self._timer = QuietTimer(self._clock)
         self._snapshot_timer = SnapshotTimer(self._clock, watch)
         self._hints = self._new_hints()
@@ -87,10 +93,16 @@ class Scheduler:
     def stop(self) -> None:
         self._hints.stop()
 
+    def note_job_end(self, run_path: str) -> None:
+        if is_within(run_path, self.watch.path):
+            self._ended_runs.append(run_path)
+            self._wake()
+
     def step(self) -> float:
         """Do what is due, and return the monotonic time at which to call again."""
         self._check_events()
         self._take_hints()
+        self._take_job_ends()
         self._collect_copies()
         self._visit_backlog()
         self._visit_due_directories()
@@ -107,7 +119,7 @@ class Scheduler:
         return min(now + _CHECK_EVENTS_SECONDS, scan_due, *listings)
 
     def _new_hints(self) -> Hints:
-        return Hints(self.watch.path, self._repository.path, self._clock, self._wake)
+        return Hints(self.watch.path, self._repository.path, self._clock, self._wake, self._tracker)
 
     def _check_events(self) -> None:
         """Restart the events if that may help, and scan soon if some were missed."""
@@ -138,6 +150,18 @@ class Scheduler:
                 folder = os.path.dirname(folder)
             if folder in self._known:
                 self._known[folder].is_hinted = True
+
+    def _take_job_ends(self) -> None:
+        """Repairs that have waited may be due now, and a snapshot is."""
+        while self._ended_runs:
+            run_path = self._ended_runs.popleft()
+            self._snapshot_timer.note_job_end(run_path)
+            # A layout may have claimed the run as a part of a directory above it.
+            around = next((path for path in upwards(run_path) if path in self._known), run_path)
+            for path, state in self._known.items():
+                if path == around or is_within(path, run_path):
+                    state.due = 0
+                    state.not_before = 0
 
     def _collect_copies(self) -> None:
         for path, outcomes in self._copies.collect(self.watch.path).items():
@@ -271,6 +295,7 @@ class Scheduler:
     def _tend(self, recovery: Pass, directory: RunDirectory, state: DirectoryState) -> None:
         """Repair a directory, and leave what it has to store to the copier."""
         state.fingerprint = directory.fingerprint
+        self._listen_for_writes(directory)
         visit = recovery.repair(directory)
         state.note_repair(visit.outcomes, self._clock.monotonic())
         log_work_done(visit.outcomes)
@@ -281,6 +306,12 @@ class Scheduler:
         else:
             recovery.report(visit)
             self._end_visit(directory.path, [])
+
+    def _listen_for_writes(self, directory: RunDirectory) -> None:
+        for folder in directory.view.folders:
+            if self._tracker and folder.files:
+                written = max(status.st_ctime for status in folder.files.values())
+                self._tracker.note_folder(folder.path, written)
 
     def _hand_over(self, recovery: Pass, visit: Visit, state: DirectoryState) -> None:
         path = visit.directory.path

@@ -25,6 +25,9 @@ class Selector:
         """Have `wait` call `on_readable`, which must be quick, whenever `fd` can be read."""
         self._selector.register(fd, selectors.EVENT_READ, on_readable)
 
+    def unregister(self, fd: int) -> None:
+        self._selector.unregister(fd)
+
     def wait(self, seconds: float | None) -> None:
         """Wait until something happens, but no longer than `seconds` unless that is None."""
         for key, _ in self._selector.select(seconds):

@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import signal
 
 from runstow.store.errors import RunstowError, describe
 from runstow.store.repository import Repository
@@ -29,11 +30,12 @@ class SupervisedJob:
 
     def note_end(self, status: int, stopped_by: int | None) -> None:
         """A job that was told to stop has not finished, even if it then exits with 0."""
-        if not status and stopped_by:
-            status = -stopped_by
+        if status:
+            self._job["why"] = exits.describe(status)
+        elif stopped_by:
+            self._job["why"] = f"stopped by {signal.Signals(stopped_by).name}"
+        self._job["state"] = "died" if self._job["why"] else "finished"
         self._job["ended"] = self._repository.clock.now()
-        self._job["state"] = "died" if status else "finished"
-        self._job["why"] = exits.describe(status) if status else ""
         self._write()
 
     def _write(self) -> None:

@@ -20,6 +20,7 @@ from runstow.store.system.text import count, shell_word, show_size
 from runstow.store.upkeep import Upkeep
 from runstow.watcher.recovery import margin
 from runstow.watcher.recovery.directory import Context
+from runstow.watcher.recovery.jobs import JobRecords
 from runstow.watcher.recovery.outcomes import SNAPSHOT, Outcome
 from runstow.watcher.recovery.runs import Run
 from runstow.watcher.recovery.snapshots import entries, left_out, reading, restores, steps
@@ -152,7 +153,8 @@ class Taker:
     def _try(self, draft: Draft, walk: Walk, wanted: News, *, is_last_try: bool) -> bool:
         """False if the job has changed what was listed, so that a new walk is needed."""
         inventory = Inventory(walk, is_last_try=is_last_try)
-        wholeness = Wholeness(inventory, self._base_listing, self._circumstances())
+        killed_at = self._mode.job_killed_at or self._recorded_death(inventory)
+        wholeness = Wholeness(inventory, self._base_listing, self._circumstances(killed_at))
         changed = [path for path in wholeness.changed if not wholeness.is_unfinished(path)]
         self._new_bytes = sum(inventory.files[path].st_size for path in changed)
         self._await_checkpoint(inventory, wholeness, wholeness.look_again_in)
@@ -172,7 +174,7 @@ class Taker:
                 return False
             self._await_checkpoint(inventory, wholeness, _RETRY_SECONDS)
 
-        listing = reader.listing(was_killed=self._mode.job_killed_at is not None)
+        listing = reader.listing(was_killed=killed_at is not None)
         if self._is_worth_an_entry(listing):
             self._publish(draft, inventory, listing, counters)
         else:
@@ -193,12 +195,19 @@ class Taker:
     def _stored_files(self) -> Listing:
         return _files_of(self._base_listing)
 
-    def _circumstances(self) -> Circumstances:
+    def _recorded_death(self, inventory: Inventory) -> float | None:
+        """When the agent saw the run's job die, unless another has written since."""
+        written = max((status.st_mtime for status in inventory.files.values()), default=None)
+        job = JobRecords(self._repository).summary_of(self._run.path, written)
+        has_died = self._mode.unattended and job is not None and job.state == "died"
+        return job.ended if job and has_died else None
+
+    def _circumstances(self, killed_at: float | None) -> Circumstances:
         settle_seconds = min(SETTLE_SECONDS, self._context.watch.stall_after)
         return Circumstances(
             now=self._repository.clock.now(),
             settle_seconds=settle_seconds if self._mode.unattended else 0,
-            killed_at=self._mode.job_killed_at,
+            killed_at=killed_at,
             has_succeeded=self._mode.job_succeeded,
             cut_short=self._report["cut_short"],
             unproven=self._report["unproven"],

@@ -89,6 +89,10 @@ class SnapshotTimer:
         if state:
             state.changed_at = self._clock.monotonic()
 
+    def note_job_end(self, run_path: str) -> None:
+        """What the job has left need not wait for `snapshot_every`."""
+        self._runs.setdefault(run_path, _RunState(taken_at=-_NEVER)).taken_at = -_NEVER
+
     def take_if_due(self, directory: RunDirectory, until_lull: float) -> list[Outcome]:
         """The outcomes for this directory, one of which may ask for another look."""
         if not self.is_pending(directory):

@@ -1,0 +1,308 @@
+"""Noticing deaths: the agent learns who writes in its runs, and waits for those processes to end.
+
+All of it runs on the loop's thread, because a save may be over in milliseconds.
+"""
+
+import functools
+import logging
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from runstow.store.errors import RunstowError, describe
+from runstow.store.repository import Repository
+from runstow.store.system import disk, processes
+from runstow.store.system.open_files import is_being_written
+from runstow.store.system.paths import is_within, upwards
+from runstow.store.system.processes import Process
+from runstow.watcher.agent import followed_job, sightings
+from runstow.watcher.agent.followed_job import FollowedJob, Writes
+from runstow.watcher.agent.own_lineage import OwnLineage
+from runstow.watcher.agent.selector import Selector
+from runstow.watcher.agent.sightings import Sighting
+from runstow.watcher.agent.write_alarms import WriteAlarms
+from runstow.watcher.layouts import roles
+from runstow.watcher.layouts.folders import is_own
+from runstow.watcher.recovery import jobs
+from runstow.watcher.recovery.jobs import Job, JobRecords
+from runstow.watcher.recovery.liveness import SECONDS_AFTER_DEATH
+from runstow.watcher.recovery.runs import Run, Runs
+from runstow.watcher.settings import Watch, matches
+
+log = logging.getLogger("runstow")
+
+_MAX_NEWS = 1000
+_MAX_PIDFDS = 500
+_SET_ALARM_AGAIN_SECONDS = 0.05
+_RECORD_EVERY_SECONDS = 5
+# A survey of all open files follows each change, within this share of one core.
+_SURVEY_SHARE = 0.005
+_LEAST_SECONDS_BETWEEN_SURVEYS = 0.5
+_SURVEY_EVERY_SECONDS = 60
+# Searching for a file's writer may take this share, and this many seconds at a stretch.
+_SEARCH_SHARE = 0.01
+_SEARCH_BURST_SECONDS = 0.5
+
+
+class JobEnd(NamedTuple):
+    """A job that has ended, and one of the runs that it wrote in."""
+
+    run: Run
+    job: Job
+
+
+class Tracker:
+    """Follows the jobs that write in `watches`, and tells `on_end` of each end.
+
+    Any thread may call `note_created` and `note_folder`.
+    """
+
+    def __init__(
+        self,
+        repository: Repository,
+        watches: list[Watch],
+        selector: Selector,
+        on_end: Callable[[JobEnd], None],
+    ) -> None:
+        self._repository = repository
+        self._clock = repository.clock
+        self._runs = {watch: Runs(repository, watch, "") for watch in watches}
+        self._selector = selector
+        self._on_end = on_end
+        self._records = JobRecords(repository)
+        self._lineage = OwnLineage()
+        self._jobs: dict[int, FollowedJob] = {}  # by their leaders' pids
+        self._written: deque[str] = deque(maxlen=_MAX_NEWS)
+        self._folders: deque[tuple[str, float]] = deque()
+        self._alarms = WriteAlarms()
+        selector.register(self._alarms.fileno(), self._take_alarms)
+
+        # Times are on the monotonic clock.
+        self._alarms_to_set: deque[tuple[float, str]] = deque()
+        self._ends_to_tell: deque[tuple[float, JobEnd]] = deque()
+        self._unrecorded: set[FollowedJob] = set()
+        self._record_due = math.inf
+        self._surveyed_at = -math.inf
+        self._survey_not_before = 0.0
+        self._has_changes = False  # since the last survey
+        self._search_not_before = 0.0
+        self._take_up_recorded_jobs()
+
+    def note_created(self, path: str) -> None:
+        self._written.append(path)
+        self._selector.wake()
+
+    def note_folder(self, folder: str, written: float) -> None:
+        """Listen for writes in a folder, which was last written to at that time."""
+        self._folders.append((folder, written))
+        self._has_changes = True
+        self._selector.wake()
+
+    def step(self) -> float:
+        """Do what is due, and return the monotonic time at which to call again."""
+        self._identify_writers()
+        now = self._clock.monotonic()
+        while self._folders:
+            self._alarms.set(*self._folders.popleft())
+        while self._alarms_to_set and self._alarms_to_set[0][0] <= now:
+            self._alarms.set(self._alarms_to_set.popleft()[1], self._clock.now())
+        if now >= self._survey_due():
+            self._survey(now)
+        if now >= self._record_due:
+            self._record_all()
+        while self._ends_to_tell and self._ends_to_tell[0][0] <= now:
+            self._on_end(self._ends_to_tell.popleft()[1])
+        queued = [queue[0][0] for queue in (self._alarms_to_set, self._ends_to_tell) if queue]
+        return min(self._survey_due(), self._record_due, *queued)
+
+    def close(self) -> None:
+        self._record_all()
+        for _, end in self._ends_to_tell:
+            self._on_end(end)
+        for job in self._jobs.values():
+            job.close()
+        self._selector.unregister(self._alarms.fileno())
+        self._alarms.close()
+
+    # Who writes.
+
+    def _take_alarms(self) -> None:
+        due = self._clock.monotonic() + _SET_ALARM_AGAIN_SECONDS
+        for path in self._alarms.take():
+            self._written.append(path)
+            self._alarms_to_set.append((due, os.path.dirname(path)))
+
+    def _identify_writers(self) -> None:
+        written = dict.fromkeys(self._written.popleft() for _ in range(len(self._written)))
+        paths = [path for path in reversed(written) if self._is_watched(path)]
+        self._note_saves(paths)
+        # A lease tells in microseconds whether a search could find anyone.
+        unclaimed = set(filter(is_being_written, paths))
+        if not unclaimed:
+            return
+        members = (member for job in self._jobs.values() for member in job.live_members)
+        known = list(sightings.writers_of(unclaimed, [each.process.pid for each in members]))
+        unclaimed -= {sighting.path for sighting in known}
+        self._add_all(known + self._search(unclaimed))
+
+    def _search(self, paths: set[str]) -> list[Sighting]:
+        now = self._clock.monotonic()
+        if not paths or now < self._search_not_before:
+            return []
+        started_cpu = time.thread_time()
+        found = list(sightings.writers_of(paths, sightings.youngest_first()))
+        earliest = now - _SEARCH_BURST_SECONDS / _SEARCH_SHARE
+        pause_seconds = (time.thread_time() - started_cpu) / _SEARCH_SHARE
+        self._search_not_before = max(self._search_not_before, earliest) + pause_seconds
+        return found
+
+    def _survey_due(self) -> float:
+        if self._has_changes:
+            return self._survey_not_before
+        return max(self._survey_not_before, self._surveyed_at + _SURVEY_EVERY_SECONDS)
+
+    def _survey(self, now: float) -> None:
+        """Find the jobs that keep a file open, but have not written to it under our eyes."""
+        self._has_changes = False
+        started_cpu = time.thread_time()
+        found = list(sightings.all_writers(self._is_watched))
+        pause_seconds = (time.thread_time() - started_cpu) / _SURVEY_SHARE
+        self._surveyed_at = now
+        self._survey_not_before = now + max(_LEAST_SECONDS_BETWEEN_SURVEYS, pause_seconds)
+        self._add_all(found)
+
+    def _note_saves(self, paths: list[str]) -> None:
+        saves = [path for path in paths if not roles.is_log(os.path.basename(path))]
+        folders = {folder for path in saves for folder in upwards(path)}
+        for job in self._jobs.values() if folders else ():
+            for run_path in folders & job.writes.keys():
+                job.writes[run_path].last_save = self._clock.now()
+
+    def _watch_of(self, path: str) -> Watch | None:
+        return next((watch for watch in self._runs if is_within(path, watch.path)), None)
+
+    def _is_watched(self, path: str) -> bool:
+        watch = self._watch_of(path)
+        if watch is None or is_within(path, self._repository.path):
+            return False
+        parts = watch.relative(path).split("/")
+        if any(part == ".git" or is_own(part) for part in parts):
+            return False
+        folders_and_file = ("/".join(parts[: index + 1]) for index in range(len(parts)))
+        return not any(matches(relative, watch.ignore) for relative in folders_and_file)
+
+    def _add_all(self, found: Iterable[Sighting]) -> None:
+        for sighting in found:
+            writer = self._lineage.writer_behind(sighting.pid)
+            if writer:
+                with suppress(OSError, RunstowError):  # The look meets it too, and reports it.
+                    self._add(writer, sighting.path)
+
+    def _add(self, writer: Process, path: str) -> None:
+        watch = self._watch_of(path)
+        job = self._job_of(writer)
+        if job is None or watch is None:
+            return
+        run = self._runs[watch].around(os.path.dirname(path))
+        writes = job.writes.get(run.path)
+        if writes is None:
+            writes = Writes(run, jobs.new_job("", writer.pid, writer.started))
+            job.writes[run.path] = writes
+        is_new_folder = os.path.dirname(path) not in map(os.path.dirname, writes.paths)
+        writes.add(path)
+        if is_new_folder:
+            self._record(job)
+        else:
+            self._record_soon(job)
+
+    def _job_of(self, writer: Process) -> FollowedJob | None:
+        """The job of a process, which now counts as one of its writers."""
+        leader_pid = self._lineage.leader_of(writer)
+        job = self._jobs.get(leader_pid)
+        if job is None:
+            if sum(len(each.live_members) for each in self._jobs.values()) >= _MAX_PIDFDS:
+                return None
+            find_members = functools.partial(self._lineage.members, writer.group, leader_pid)
+            job = FollowedJob(
+                find_members, leader_pid, self._selector, self._clock, self._on_process_end
+            )
+        if not job.add_writer(writer):
+            return None
+        self._jobs[leader_pid] = job
+        return job
+
+    # Their ends.
+
+    def _on_process_end(self, job: FollowedJob) -> None:
+        if job.live_members:
+            self._record(job)
+            return
+        self._jobs = {pid: other for pid, other in self._jobs.items() if other is not job}
+        self._record(job)
+        for writes in job.writes.values():
+            self._tell_soon(JobEnd(writes.run, writes.record))
+
+    def _tell_soon(self, end: JobEnd) -> None:
+        self._ends_to_tell.append((self._clock.monotonic() + SECONDS_AFTER_DEATH, end))
+
+    # The records.
+
+    def _record_soon(self, job: FollowedJob) -> None:
+        self._unrecorded.add(job)
+        self._record_due = min(self._record_due, self._clock.monotonic() + _RECORD_EVERY_SECONDS)
+
+    def _record_all(self) -> None:
+        self._record_due = math.inf
+        for job in list(self._unrecorded):
+            self._record(job)
+
+    def _record(self, job: FollowedJob) -> None:
+        self._unrecorded.discard(job)
+        for writes in job.writes.values():
+            self._write(writes.run, job.record_of(writes))
+
+    def _write(self, run: Run, record: Job) -> None:
+        try:
+            self._records.write(run.path, run.name, record)
+        except (OSError, RunstowError) as error:
+            log.debug("%s: its job is not recorded: %s", run.path, describe(error))
+
+    def _take_up_recorded_jobs(self) -> None:
+        """Go on with the jobs that were running when the last agent stopped."""
+        for of_run in self._records.all():
+            watch = self._watch_of(of_run["path"])
+            for record in of_run["jobs"] if watch else ():
+                if record["state"] == "running" and record["host"] == os.uname().nodename:
+                    self._take_up(Run(of_run["path"], of_run["name"], "run"), record)
+
+    def _take_up(self, run: Run, record: Job) -> None:
+        now = jobs.as_it_is_now(record)
+        if now["state"] == "running":
+            if not record["is_supervised"]:
+                self._follow_again(run, record)
+            return
+        if now["state"] == "ended":
+            if record["pid_namespace"] != processes.pid_namespace():
+                return
+            now["ended"] = _last_change_of(record["paths"])
+            now["why"] = followed_job.torn_by(record["paths"])
+            if now["why"]:
+                now["state"] = "died"
+        self._write(run, now)
+        self._tell_soon(JobEnd(run, now))
+
+    def _follow_again(self, run: Run, record: Job) -> None:
+        live = [pid for pid, start in record["processes"] if processes.is_alive(pid, start)]
+        writer = processes.process(record["pid"] if record["pid"] in live else min(live, default=0))
+        job = self._job_of(writer) if writer else None
+        if job:
+            job.writes[run.path] = Writes(run, record, dict.fromkeys(record["paths"]))
+
+
+def _last_change_of(paths: list[str]) -> float | None:
+    statuses = filter(None, map(disk.lstat, paths))
+    return max((status.st_ctime_ns / 1e9 for status in statuses), default=None)
