@@ -1,5 +1,6 @@
 """Real processes die beside an agent's loop, on the default waits."""
 
+import json
 import os
 import shutil
 import signal
@@ -278,3 +279,14 @@ def test_a_job_that_is_killed_with_its_run_has_died(run, start):
     wait_for_state(run, "running")
     os.killpg(process.pid, signal.SIGKILL)
     assert "runstow run" in wait_for_state(run, "died").why
+
+
+def test_a_death_and_its_repair_are_told(run, half, start):
+    events = write("events", "")
+    with agent(run, "--config", write("agent.toml", 'on_event = ["sh", "-c", "cat >> events"]')):
+        job = start(*writer(run / "train.log"))
+        wait_for_state(run, "running")
+        job.kill()
+        wait_for(lambda: events.read_text().count("\n") == 2)
+    told = {event["event"]: event for event in map(json.loads, events.read_text().splitlines())}
+    assert told.keys() == {"died", "repaired"} and told["died"]["why"] == "killed by SIGKILL"
