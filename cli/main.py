@@ -24,6 +24,7 @@ _SECTIONS = {
         "restore": "restore",
         **dict.fromkeys(["repairs", "undo"], "recovery"),
         "status": "status",
+        "dismiss": "dismiss",
     },
     "Look inside": dict.fromkeys(["show", "diff"], "tensors"),
     "Keep up": {

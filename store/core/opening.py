@@ -14,7 +14,7 @@ from runstow.store.errors import InputError
 from runstow.store.system import disk, mounts
 
 _FOLDERS = ("blobs", "trees", "refs", "repairs", "views", "cache", "tmp", "locks")
-_FILES = ("reserve", "watches.json", "remote.json", "remotes.json", "partial")
+_FILES = ("reserve", "watches.json", "remote.json", "remotes.json", "dismissed.json", "partial")
 # Each folder that a store may have, and a pattern for the names directly inside it.
 _NAMES_INSIDE = {
     **dict.fromkeys(["blobs", "trees", "packs", "pieces"], "[0-9a-f]{2}"),

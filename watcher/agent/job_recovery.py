@@ -49,7 +49,7 @@ class JobRecovery:
     def before_job(self, *, force: bool) -> None:
         """Repair, and refuse a resume point that is still unsafe. Storing would delay the job."""
         for outcome in self._recover(replace(self._mode, ingest=False)):
-            if outcome.is_left and outcome.blocks_resume and not force:
+            if outcome.stands and outcome.blocks_resume and not force:
                 raise ConflictError(
                     f"the job was not started, because its resume point is unsafe ({outcome.path}:"
                     f" {outcome.text}); --force starts it anyway"

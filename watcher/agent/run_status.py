@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 from runstow.store.errors import RunstowError
 from runstow.store.repository import Move, Repository, StoredRun, checkpoint_names
@@ -12,8 +12,9 @@ from runstow.store.system import disk
 from runstow.store.system.paths import upwards
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.recovery import liveness
-from runstow.watcher.recovery.outcomes import OutcomeJson, Wait
-from runstow.watcher.recovery.reports import RunReport
+from runstow.watcher.recovery.dismissals import Dismissals, Subject
+from runstow.watcher.recovery.outcomes import Wait
+from runstow.watcher.recovery.reports import Left, RunReport
 from runstow.watcher.recovery.snapshots.left_out import LeftOut
 from runstow.watcher.recovery.snapshots.reports import NanWeights, SnapshotReport, SnapshotReports
 
@@ -32,7 +33,8 @@ class RunStatus(TypedDict):
     newest: dict[str, Any] | None  # `ref`, `hash`, `time` and `meta` of its newest result
     repairs: int
     attention: list[dict[str, Any]]  # each with `path`, `text` and `command`
-    waiting: list[dict[str, Any]]
+    waiting: list[dict[str, Any]]  # these also have `quiet_since` and `due`
+    dismissed: list[dict[str, Any]]
     snapshot: dict[str, Any] | None  # like `newest`, for its newest snapshot
     left_out: LeftOut | None
     nan_weights: NanWeights | None
@@ -88,17 +90,15 @@ def _run_around(folder: str, by_path: dict[str, SnapshotReport]) -> str:
 def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus:
     snapshot = reports.snapshot
     directories = reports.directories
-    left: list[OutcomeJson] = [item for each in directories for item in each["left"]]
+    left = [item for each in directories for item in each["left"]]
     times = [directory["checked"] for directory in directories]
     if snapshot:
-        left += snapshot["attention"]
+        left += cast(list[Left], snapshot["attention"])
         times.append(snapshot["checked"])
     run = _new_run(snapshot["name"] if snapshot else directories[0]["name"], path, max(times))
     written = [each["written"] for each in directories if "written" in each]
     run["written"] = max(written, default=None)
-    run["attention"] = [dict(outcome) for outcome in left if outcome["state"] == "attention"]
-    now = repository.clock.now()
-    run["waiting"] = [_waiting(outcome, now) for outcome in left if outcome["state"] == "waiting"]
+    _add_findings(repository, run, left)
     if snapshot:
         run["left_out"] = snapshot["left_out"]
         run["nan_weights"] = snapshot["nan_weights"]
@@ -117,16 +117,28 @@ def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus
     return run
 
 
-def _waiting(outcome: OutcomeJson, now: float) -> dict[str, Any]:
+def _add_findings(repository: Repository, run: RunStatus, left: list[Left]) -> None:
+    dismissals = Dismissals(repository)
+    for item in left:
+        if item["state"] == "running":
+            continue
+        wait = Wait(*item["wait"]) if "wait" in item else None
+        text = wait.text if wait else item["text"]
+        fields = {key: value for key, value in item.items() if key != "wait"}
+        if dismissals.covers(Subject(item["path"], item["rule"], text)):
+            run["dismissed"].append(fields | {"state": "dismissed", "text": text})
+        elif item["state"] == "attention":
+            run["attention"].append(fields)
+        else:
+            run["waiting"].append(fields | _times_of(wait, repository.clock.now()))
+
+
+def _times_of(wait: Wait | None, now: float) -> dict[str, Any]:
     """With the quiet time as it is now, not as it was when the report was written."""
-    item: dict[str, Any] = {**outcome, "quiet_since": None, "due": None}
-    fields = item.pop("wait", None)
-    if fields:
-        wait = Wait(*fields)
-        item["text"] = wait.describe(now)
-        item["quiet_since"] = wait.quiet_since
-        item["due"] = wait.quiet_since + wait.seconds
-    return item
+    if wait is None:
+        return {"quiet_since": None, "due": None}
+    due = wait.quiet_since + wait.seconds
+    return {"text": wait.describe(now), "quiet_since": wait.quiet_since, "due": due}
 
 
 def _add_entries(repository: Repository, run: RunStatus, directories: list[RunReport]) -> None:
@@ -198,6 +210,7 @@ def _new_run(name: str, path: str, checked: float) -> RunStatus:
         repairs=0,
         attention=[],
         waiting=[],
+        dismissed=[],
         snapshot=None,
         left_out=None,
         nan_weights=None,

@@ -12,6 +12,7 @@ from runstow.watcher.agent import run_status
 from runstow.watcher.agent.reports import AgentReports
 from runstow.watcher.agent.run_status import RunStatus
 from runstow.watcher.recovery import repair_history
+from runstow.watcher.recovery.dismissals import Dismissals
 from runstow.watcher.recovery.reports import RunReport, RunReports
 
 _HUNG_AFTER_SECONDS = 120
@@ -29,6 +30,7 @@ class Status(TypedDict):
     problems: list[str]  # those that are no single run's
     space: Space
     needs_attention: int
+    dismissed: int  # findings that would need attention, had the user not accepted them
 
 
 def status(repository: Repository) -> Status:
@@ -46,6 +48,9 @@ def status(repository: Repository) -> Status:
         problems.append(f"the store has damage in {places}; run `runstow verify --repair`")
     if push and push.get("error"):
         problems.append(f"pushing fails: {push['error']}")
+    dismissals_problem = Dismissals(repository).problem()
+    if dismissals_problem:
+        problems.append(dismissals_problem)
     recorded = watches.recorded(repository)
     return {
         "push": push,
@@ -57,6 +62,7 @@ def status(repository: Repository) -> Status:
         "problems": problems,
         "space": upkeep.space(),
         "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
+        "dismissed": sum(len(run["dismissed"]) for run in runs),
     }
 
 

@@ -11,6 +11,7 @@ State = Literal[
     "running",  # its writer lives
     "waiting",  # it has not been quiet for long enough
     "attention",
+    "dismissed",  # it would need attention, but the user has accepted it
     "stored",
     "note",
     "deferred",  # there is nothing to tell yet, and another look is due
@@ -86,8 +87,13 @@ class Outcome(NamedTuple):
 
     @property
     def is_left(self) -> bool:
-        """Whether something is still wrong."""
+        """Whether something is still wrong, which the user has not accepted."""
         return self.state in ("running", "waiting", "attention")
+
+    @property
+    def stands(self) -> bool:
+        """Whether something is still wrong, accepted or not."""
+        return self.is_left or self.state == "dismissed"
 
     @property
     def is_context(self) -> bool:
@@ -107,7 +113,7 @@ class Outcome(NamedTuple):
         lines = [f"{self.state:<9}  {self._subject(working_directory)}"]
         if self.id:
             lines[0] += f"  [{self.id[:12]}]"
-        if self.command:
+        if self.command and self.state != "dismissed":
             lines.append(f"{'':<9}  $ {self.command}")
         return lines
 

@@ -18,6 +18,7 @@ from runstow.watcher.layouts.findings import Artifact, unchecked
 from runstow.watcher.layouts.protocol import Layout
 from runstow.watcher.recovery import repair_history, walking
 from runstow.watcher.recovery.directory import Context, RunDirectory
+from runstow.watcher.recovery.dismissals import Dismissals
 from runstow.watcher.recovery.outcomes import SNAPSHOT, Outcome
 from runstow.watcher.recovery.pacing import Pacing
 from runstow.watcher.recovery.quiet import QuietTimer
@@ -71,6 +72,7 @@ class Pass:
         timer = timer or QuietTimer(repository.clock)
         self._repairer = Repairer(self._context, self._id, timer, gated)
         self._reports = RunReports(repository)
+        self._dismissals = Dismissals(repository)
         self._storer: Storer | None = None
 
     def run(self, start: str) -> Iterator[Outcome]:
@@ -101,7 +103,8 @@ class Pass:
         runs: dict[Run, None] = dict.fromkeys(map(self._context.runs.around, folders))
         # The inner runs first, so that a restore as of an outer snapshot has them as well.
         for run in sorted(runs, key=lambda run: run.path.count("/"), reverse=True):
-            yield from Taker(self._context, run).take("anything").outcomes
+            attempt = Taker(self._context, run).take("anything")
+            yield from map(self._dismissals.applied_to, attempt.outcomes)
 
     def tend(self, directory: RunDirectory) -> list[Outcome]:
         """Repair, store and report. A failure is an outcome, and never stops the pass."""
@@ -118,7 +121,11 @@ class Pass:
             visit.artifacts = [artifact for _, unit in units for artifact in unit.artifacts]
         except Exception as error:
             visit.outcomes.append(_outcome_of_error(directory.path, error))
+        self._apply_dismissals(visit)
         return visit
+
+    def _apply_dismissals(self, visit: Visit) -> None:
+        visit.outcomes = [self._dismissals.applied_to(outcome) for outcome in visit.outcomes]
 
     def has_new_artifacts(self, visit: Visit) -> bool:
         """Whether `store` may have anything to do. This reads no artifact, so it is quick."""
@@ -140,6 +147,7 @@ class Pass:
             self._snapshot_and_store(visit, self._storer)
         except Exception as error:
             visit.outcomes.append(_outcome_of_error(visit.directory.path, error))
+        self._apply_dismissals(visit)
         self._storer = None
 
     def _snapshot_and_store(self, visit: Visit, storer: Storer) -> None:
@@ -176,9 +184,12 @@ class Pass:
     ) -> Iterator[RunDirectory | Outcome]:
         """`start` and each wanted folder below it that no layout claims, or its error."""
         for found in walking.directories(self._context, start, is_wanted):
-            if isinstance(found, Outcome) and not self._mode.dry_run:
+            if isinstance(found, RunDirectory):
+                yield found
+                continue
+            if not self._mode.dry_run:
                 self._reports.write_unreadable(self._watch, found)
-            yield found
+            yield self._dismissals.applied_to(found)
 
     def _require_whole_run(self, start: str) -> None:
         parent, name = os.path.split(start)

@@ -11,7 +11,7 @@ from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome, OutcomeJson
 from runstow.watcher.settings import Watch
 
-_MAX_LEFT = 100
+_MAX_LEFT = 10_000
 
 
 class Left(OutcomeJson):
@@ -58,7 +58,7 @@ class RunReports:
             self._cache.remove(path_key(view.folder.at(name)))
         earlier = self.read(view.path)
         newest = _newest_result(artifacts)
-        is_eventful = any(outcome.is_left or outcome.state == "repaired" for outcome in outcomes)
+        is_eventful = any(outcome.stands or outcome.state == "repaired" for outcome in outcomes)
         if not (earlier or newest or is_eventful):
             return
         report = self._updated(earlier, view.watch, view.path, outcomes)
@@ -76,7 +76,7 @@ class RunReports:
     def _updated(
         self, earlier: RunReport | None, watch: Watch, path: str, outcomes: list[Outcome]
     ) -> RunReport:
-        left = [outcome for outcome in outcomes if outcome.is_left][:_MAX_LEFT]
+        left = [outcome for outcome in outcomes if outcome.stands][:_MAX_LEFT]
         report: RunReport = {
             "path": path,
             "name": watch.ref(path),
@@ -96,7 +96,7 @@ class RunReports:
         kept = [
             pair for pair in zip(found_by, report["left"], strict=True) if pair[0] not in layouts
         ]
-        kept += [(outcome.layout, _left(outcome)) for outcome in outcomes if outcome.is_left]
+        kept += [(outcome.layout, _left(outcome)) for outcome in outcomes if outcome.stands]
         report["layouts"] = [layout for layout, _ in kept]
         report["left"] = [item for _, item in kept]
         self._cache.write(report, path_key(path))
@@ -104,6 +104,8 @@ class RunReports:
 
 def _left(outcome: Outcome) -> Left:
     item = cast(Left, outcome.to_json())
+    if outcome.state == "dismissed":  # `status` asks anew, as the user may have taken it back
+        item["state"] = "waiting" if outcome.wait else "attention"
     if outcome.wait:
         item["wait"] = outcome.wait
     return item
