@@ -1,32 +1,16 @@
 """The command `agent`."""
 
-import logging
 import os
+import sys
 from typing import Any
 
 import click
 
-from runstow.cli import options
+from runstow.cli import logs, options
 from runstow.cli.options import DURATION, SIZE, command
-from runstow.store.system.text import printable
+from runstow.store.errors import RunstowError, describe
 from runstow.watcher.agent import config
 from runstow.watcher.settings import Config
-
-
-class _OneLine(logging.Formatter):
-    """Escapes control characters, so that no file name can break a line of the log."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
-
-
-def log_to_stderr(prefix: str) -> None:
-    """Send runstow's log to stderr. `prefix` starts each line, and may use logging's fields."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_OneLine(prefix + "%(message)s", "%Y-%m-%d %H:%M:%S"))
-    logger = logging.getLogger("runstow")
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
 
 
 @command(
@@ -66,6 +50,13 @@ def agent(folders: tuple[str, ...], path: str | None, **settings: Any) -> None:
         return config.load(path, folders, store=store, **settings)
 
     # systemd's journal dates each line itself.
-    log_to_stderr("" if os.environ.get("JOURNAL_STREAM") else "%(asctime)s ")
+    logs.send_to_stderr("" if logs.is_journal() else "%(asctime)s ")
+    logs.take_over_warnings()
     owner = os.path.realpath(path) if path else ""
-    Agent(load, owner).serve()
+    try:
+        Agent(load, owner).serve()
+    except (OSError, RunstowError) as error:
+        if not logs.is_journal():
+            raise
+        logs.log.error("%s", describe(error))
+        sys.exit(1)

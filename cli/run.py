@@ -73,10 +73,10 @@ def run(
     be started exits 126, or 127 if it is not found. With a remote, it pushes as well.
     """
     # `runstow --help` loads this module, and need not wait for these.
-    from runstow.cli.agent import log_to_stderr
+    from runstow.cli import logs
     from runstow.watcher.agent.job import Job, StartError
 
-    log_to_stderr("runstow: ")
+    logs.send_to_stderr("runstow: ")
     try:
         if not os.path.lexists(folder):
             os.makedirs(folder, exist_ok=True)

@@ -44,7 +44,7 @@ def _log_change_of_health(problem: str | None, *, was_failing: bool) -> None:
     if problem and not was_failing:
         log.warning("pushing fails, and will be retried: %s", problem)
     elif was_failing and not problem:
-        log.warning("pushing works again")
+        log.info("pushing works again")
 
 
 def _backoff_seconds(failures: int) -> int:
