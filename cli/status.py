@@ -66,7 +66,11 @@ def _print_summary(state: "Status", now: float) -> None:
         else:
             when = "in its first scan"
         names = ", ".join(agent["watches"])
-        output.line(f"agent  {agent['state']}, pid {agent['pid']}, {when}; watches {names}")
+        version = agent["version"] or "0.1"  # which did not report its version
+        process = f"pid {agent['pid']}, version {version}"
+        output.line(f"agent  {agent['state']}, {process}, {when}; watches {names}")
+        if agent["state"] == "running" and state["version"] not in (None, agent["version"]):
+            output.line(f"       {state['version']} is installed; restart the agent to run that")
     if not state["agents"]:
         output.line("agent  none; runs are shown as `recover` or `run` last saw them")
     output.line(f"store  {state['store']}")

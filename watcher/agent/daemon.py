@@ -17,7 +17,7 @@ from runstow.store.system.paths import path_key
 from runstow.store.system.text import count
 from runstow.watcher import watches
 from runstow.watcher.agent.loop import WatchLoop
-from runstow.watcher.agent.reports import AgentReport, AgentReports
+from runstow.watcher.agent.reports import AgentReport, AgentReports, installed_version
 from runstow.watcher.agent.selector import Selector
 from runstow.watcher.settings import Config, Mode
 
@@ -76,6 +76,7 @@ class Agent:
         paths = sorted(watch.path for watch in self._config.watches)
         self._key = path_key(owner or ascii(paths))
         self._name = f"{self._key}-{disk.random_id()}"
+        self._version = installed_version()  # An upgrade changes the answer, but not this process.
         self._started = clock.now()
         self._seen = self._started
         self._last_report: AgentReport | None = None
@@ -194,6 +195,7 @@ class Agent:
             "last_scan": loop.last_scan(),
             "watches": loop.watch_names(),
             "problems": loop.problems(),
+            "version": self._version,
         }
         self._reports.write(self._name, report)
         self._last_report = report

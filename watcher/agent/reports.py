@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TypedDict
+from importlib import metadata
+from typing import NotRequired, TypedDict
 
 from runstow.store.repository import Cache, Repository
 
@@ -18,6 +19,15 @@ class AgentReport(TypedDict):
     last_scan: float | None  # the oldest of its watches' last scans, once each has had one
     watches: list[str]
     problems: list[str]
+    version: NotRequired[str | None]  # version 0.1 did not say
+
+
+def installed_version() -> str | None:
+    """The version of runstow that is on the disk now, or None if it is not installed."""
+    try:
+        return metadata.version("runstow")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 class AgentReports:

@@ -9,7 +9,7 @@ from runstow.store.system.text import count
 from runstow.store.upkeep import Space, Upkeep
 from runstow.watcher import watches
 from runstow.watcher.agent import run_status
-from runstow.watcher.agent.reports import AgentReports
+from runstow.watcher.agent.reports import AgentReports, installed_version
 from runstow.watcher.agent.run_status import RunStatus
 from runstow.watcher.recovery import repair_history
 from runstow.watcher.recovery.dismissals import Dismissals
@@ -23,6 +23,7 @@ class Status(TypedDict):
 
     push: dict[str, Any] | None  # the state of pushes, and `lag_seconds`
     store: str
+    version: str | None  # the installed one
     agents: list[dict[str, Any]]  # each agent's report, and its `state`
     watches: list[dict[str, str]]
     runs: list[RunStatus]
@@ -55,6 +56,7 @@ def status(repository: Repository) -> Status:
     return {
         "push": push,
         "store": repository.path,
+        "version": installed_version(),
         "agents": agents,
         "watches": [{"name": watch.name, "path": watch.path} for watch in recorded],
         "runs": runs,
@@ -78,6 +80,7 @@ def _standing_repairs(repository: Repository, run_reports: list[RunReport]) -> C
 
 def _agent(repository: Repository, name: str, report: dict[str, Any]) -> dict[str, Any]:
     has_stopped = report.pop("stopped")
+    report.setdefault("version", None)
     if not AgentReports(repository).is_alive(name):
         report["state"] = "stopped" if has_stopped else "dead"
     elif repository.clock.now() - report["seen"] > _HUNG_AFTER_SECONDS:
