@@ -1,7 +1,6 @@
 """The runs that `status` lists: those that were seen here, and those that only the store has."""
 
 import os
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict, cast
@@ -11,9 +10,13 @@ from runstow.store.repository import Move, Repository, StoredRun, checkpoint_nam
 from runstow.store.system import disk
 from runstow.store.system.paths import upwards
 from runstow.store.tensors.formats.names import is_tensor_name
+from runstow.watcher.agent import job_status
+from runstow.watcher.agent.job_status import JobDetails, JobState
 from runstow.watcher.recovery import liveness
 from runstow.watcher.recovery.dismissals import Dismissals, Subject
+from runstow.watcher.recovery.jobs import JobRecords
 from runstow.watcher.recovery.outcomes import Wait
+from runstow.watcher.recovery.repair_history import Repair
 from runstow.watcher.recovery.reports import Left, RunReport
 from runstow.watcher.recovery.snapshots.left_out import LeftOut
 from runstow.watcher.recovery.snapshots.reports import NanWeights, SnapshotReport, SnapshotReports
@@ -30,6 +33,8 @@ class RunStatus(TypedDict):
     checked: float
     written: float | None
     state: RunState
+    job: JobState | None
+    job_details: JobDetails | None
     newest: dict[str, Any] | None  # `ref`, `hash`, `time` and `meta` of its newest result
     repairs: int
     attention: list[dict[str, Any]]  # each with `path`, `text` and `command`
@@ -39,20 +44,50 @@ class RunStatus(TypedDict):
     left_out: LeftOut | None
     nan_weights: NanWeights | None
     gone: bool  # its directory is not on this node
+    stored: bool  # the store has anything of it
+    partial: list[dict[str, Any]]  # its short layers: `ref`, `rows` and `rows_expected`
 
 
 @dataclass
 class _Reports:
-    """All that passes have left of one run."""
+    """All that passes and jobs have left of one run."""
 
+    name: str
     snapshot: SnapshotReport | None = None
     directories: list[RunReport] = field(default_factory=list)
+    job_seen: float = 0  # when its last job began or ended
+
+    @property
+    def folders(self) -> set[str]:
+        return {directory["path"] for directory in self.directories}
 
 
 def runs_in(
-    repository: Repository, directories: list[RunReport], repairs: Counter[str]
+    repository: Repository, directories: list[RunReport], repairs: list[Repair]
 ) -> list[RunStatus]:
-    """`repairs` counts them by directory."""
+    """`repairs` are those that stand, newest first."""
+    reports = _reports_by_run(repository, directories)
+    stored_runs = repository.stored_runs()
+    runs = [_seen_run(repository, path, each) for path, each in reports.items()]
+    identities = {disk.identity_of(run["path"]) for run in runs} - {""}
+    runs += _gone_runs(repository, stored_runs, identities)
+    _add_heads(runs, stored_runs)
+
+    repairs_by_run: dict[str, list[Repair]] = {run["path"]: [] for run in runs}
+    for repair in repairs:
+        nearest = next(filter(repairs_by_run.__contains__, upwards(repair.record["dir"])), None)
+        if nearest:
+            repairs_by_run[nearest].append(repair)
+    writers = job_status.writers_by_run(repository, lambda path: _run_of_file(path, reports))
+    for run in runs:
+        path = run["path"]
+        run["repairs"] = len(repairs_by_run[path])
+        if not run["gone"]:
+            _add_job(repository, run, reports[path], writers.get(path), repairs_by_run[path])
+    return sorted(runs, key=lambda run: run["name"])
+
+
+def _reports_by_run(repository: Repository, directories: list[RunReport]) -> dict[str, _Reports]:
     reports = SnapshotReports(repository).all()
     by_path = {report["path"]: report for report in reports if os.path.isdir(report["path"])}
     by_run: dict[str, _Reports] = {}
@@ -61,20 +96,33 @@ def runs_in(
         if _run_around(path, by_path) != path:
             continue
         if is_eventful or _is_a_run(repository, report["name"]):
-            by_run[path] = _Reports(report)
+            by_run[path] = _Reports(report["name"], report)
     for directory in directories:
         path = _run_around(directory["path"], by_path)
-        by_run.setdefault(path, _Reports(by_path.get(path))).directories.append(directory)
+        snapshot = by_path.get(path)
+        name = snapshot["name"] if snapshot else directory["name"]
+        by_run.setdefault(path, _Reports(name, snapshot)).directories.append(directory)
 
-    runs = [_seen_run(repository, path, each) for path, each in by_run.items()]
-    identities = {disk.identity_of(run["path"]) for run in runs} - {""}
-    runs += _gone_runs(repository, identities)
-    runs_by_path = {run["path"]: run for run in runs}
-    for folder, number in repairs.items():
-        nearest = next(filter(runs_by_path.__contains__, upwards(folder)), None)
-        if nearest:
-            runs_by_path[nearest]["repairs"] += number
-    return sorted(runs, key=lambda run: run["name"])
+    records = JobRecords(repository)
+    for record in records.all():
+        path = record["path"]
+        if not os.path.isdir(path) or _run_around(path, by_path) != path:
+            continue
+        # Each program that writes in a folder has a record. A finished `cp` makes no run of it.
+        summary = records.summary_of(path)
+        if summary and summary.state in ("running", "died"):
+            found = by_run.setdefault(path, _Reports(record["name"], by_path.get(path)))
+            found.job_seen = summary.ended or summary.started
+    return by_run
+
+
+def _run_of_file(path: str, reports: dict[str, _Reports]) -> str | None:
+    """A mere folder has only its own files: a run below it may not be listed yet."""
+    folder = os.path.dirname(path)
+    nearest = next(filter(reports.__contains__, upwards(folder)), None)
+    snapshot = reports[nearest].snapshot if nearest else None
+    is_a_mere_folder = snapshot is not None and snapshot["scope"] == "folder"
+    return None if is_a_mere_folder and nearest != folder else nearest
 
 
 def _run_around(folder: str, by_path: dict[str, SnapshotReport]) -> str:
@@ -95,7 +143,7 @@ def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus
     if snapshot:
         left += cast(list[Left], snapshot["attention"])
         times.append(snapshot["checked"])
-    run = _new_run(snapshot["name"] if snapshot else directories[0]["name"], path, max(times))
+    run = _new_run(reports.name, path, max(times, default=reports.job_seen))
     written = [each["written"] for each in directories if "written" in each]
     run["written"] = max(written, default=None)
     _add_findings(repository, run, left)
@@ -110,11 +158,51 @@ def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus
     is_written = any(outcome["state"] == "running" for outcome in left)
     if run["attention"]:
         run["state"] = "attention"
-    elif is_written or any(map(liveness.is_held, {path, *(each["path"] for each in directories)})):
+    elif is_written or _is_held(path, reports):
         run["state"] = "running"
     elif run["waiting"]:
         run["state"] = "waiting"
     return run
+
+
+def _is_held(path: str, reports: _Reports) -> bool:
+    return any(map(liveness.is_held, {path, *reports.folders}))
+
+
+def _add_job(
+    repository: Repository,
+    run: RunStatus,
+    reports: _Reports,
+    writer: int | None,
+    repairs: list[Repair],
+) -> None:
+    """A writer that no record has is a later job than the recorded ones."""
+    summary = JobRecords(repository).summary_of(run["path"], run["written"])
+    is_recorded_as_running = summary is not None and summary.state == "running"
+    if not is_recorded_as_running and (writer or _is_held(run["path"], reports)):
+        run["job"] = "running"
+        details = job_status.of_writer(writer) if writer else job_status.unknown()
+    elif summary:
+        run["job"] = summary.state
+        details = job_status.of_record(summary, repairs)
+    else:
+        return
+    for entry in (run["snapshot"], run["newest"]):
+        if entry and "step" in entry["meta"]:
+            details["step"] = entry["meta"]["step"]
+    run["job_details"] = details
+
+
+def _add_heads(runs: list[RunStatus], stored_runs: list[StoredRun]) -> None:
+    """Add what the heads of all of a run's refs tell."""
+    heads = {stored.name: stored.heads for stored in stored_runs}
+    for run in runs:
+        own = heads.get(run["name"], [])
+        run["stored"] = bool(own or run["newest"])
+        for head in own:
+            if head.meta.get("partial") is True and "rows" in head.meta:
+                rows = {key: head.meta.get(key) for key in ("rows", "rows_expected")}
+                run["partial"].append({"ref": head.ref, **rows})
 
 
 def _add_findings(repository: Repository, run: RunStatus, left: list[Left]) -> None:
@@ -148,9 +236,11 @@ def _add_entries(repository: Repository, run: RunStatus, directories: list[RunRe
     _set_entries(run, own, [head for head in heads if head and head.hash])
 
 
-def _gone_runs(repository: Repository, present: set[str]) -> Iterator[RunStatus]:
+def _gone_runs(
+    repository: Repository, stored_runs: list[StoredRun], present: set[str]
+) -> Iterator[RunStatus]:
     """`present` has the identities of the directories that are listed. Those were only renamed."""
-    for stored in repository.stored_runs():
+    for stored in stored_runs:
         results = [head for head in stored.heads if _is_result(head)]
         snapshot = stored.snapshot
         path = _path_of(stored, results)
@@ -206,6 +296,8 @@ def _new_run(name: str, path: str, checked: float) -> RunStatus:
         checked=checked,
         written=None,
         state="ok",
+        job=None,
+        job_details=None,
         newest=None,
         repairs=0,
         attention=[],
@@ -215,6 +307,8 @@ def _new_run(name: str, path: str, checked: float) -> RunStatus:
         left_out=None,
         nan_weights=None,
         gone=False,
+        stored=False,
+        partial=[],
     )
 
 

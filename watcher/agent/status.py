@@ -1,6 +1,5 @@
 """Did my runs survive the night? Put together from reports, logs and the repair journal."""
 
-from collections import Counter
 from typing import Any, TypedDict
 
 from runstow.store import pushing
@@ -13,6 +12,7 @@ from runstow.watcher.agent.reports import AgentReports, installed_version
 from runstow.watcher.agent.run_status import RunStatus
 from runstow.watcher.recovery import repair_history
 from runstow.watcher.recovery.dismissals import Dismissals
+from runstow.watcher.recovery.repair_history import Repair
 from runstow.watcher.recovery.reports import RunReport, RunReports
 
 _HUNG_AFTER_SECONDS = 120
@@ -60,7 +60,7 @@ def status(repository: Repository) -> Status:
         "agents": agents,
         "watches": [{"name": watch.name, "path": watch.path} for watch in recorded],
         "runs": runs,
-        "repairs": repairs.total(),
+        "repairs": len(repairs),
         "problems": problems,
         "space": upkeep.space(),
         "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
@@ -68,14 +68,11 @@ def status(repository: Repository) -> Status:
     }
 
 
-def _standing_repairs(repository: Repository, run_reports: list[RunReport]) -> Counter[str]:
-    """For each directory, how many repairs were made there and not undone."""
+def _standing_repairs(repository: Repository, run_reports: list[RunReport]) -> list[Repair]:
+    """The repairs that were made and not undone, newest first."""
     run_folders = [report["path"] for report in run_reports]
-    counts: Counter[str] = Counter()
-    for repair in repair_history.within(repository, "/", run_folders):
-        if repair.state == "done" and not repair.is_undo:
-            counts[repair.record["dir"]] += 1
-    return counts
+    repairs = repair_history.within(repository, "/", run_folders)
+    return [repair for repair in repairs if repair.state == "done" and not repair.is_undo]
 
 
 def _agent(repository: Repository, name: str, report: dict[str, Any]) -> dict[str, Any]:
