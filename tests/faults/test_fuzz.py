@@ -23,7 +23,7 @@ from runstow.store.core import checksums, trees
 from runstow.store.producers import census_metadata, jsonl
 from runstow.store.system.source import open_file
 from runstow.store.tensors import show
-from runstow.store.tensors.formats import detect, pickles, remainder
+from runstow.store.tensors.formats import detect, distcp, pickles, remainder
 from runstow.watcher.agent import config
 
 ROUNDS = 10_000 if IS_LONG else 1500
@@ -97,7 +97,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def _tensor_file(path):
     def parse(data):
         write(path, data)
-        detect.damage(str(path))
+        detect.holds_state(str(path))
+        damage = detect.damage(str(path))
+        assert damage or detect.is_sound(str(path)) is not False
         with open_file(str(path)) as source:
             show.describe_file(source, check=True)
             contents = detect.read_if_sound(source)
@@ -145,6 +147,25 @@ def test_torch_zips_and_their_pickles(in_memory, torch):
 def test_pickles():
     value = {"a": [1, 2.5, None, 1 << 70], (1, "k"): {b"x"}, "p": Path("x"), "t": ((), (True,))}
     _fuzz([pickle.dumps(value, protocol) for protocol in (2, 4, 5)], pickles.parse)
+
+
+def test_pickle_files_and_legacy_torch_files(in_memory, torch):
+    value = {"a": [1, 2.5, "x" * 17, 1 << 70], "p": Path("x"), "n": np.arange(2)}
+    samples = [pickle.dumps(value, protocol) for protocol in (0, 2, 5)]
+    _fuzz(samples, _tensor_file(in_memory / "f.pkl"))
+    legacy = io.BytesIO()
+    state = {"a": torch.ones(2, 3), "b": [torch.arange(2)]}
+    torch.save(state, legacy, _use_new_zipfile_serialization=False)
+    _fuzz([legacy.getvalue()], _tensor_file(in_memory / "f.pth"))
+
+
+def test_distributed_checkpoints(in_memory, torch):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"a": torch.ones(2), "step": 5}, checkpoint_id=in_memory)
+    metadata, shard = in_memory / ".metadata", in_memory / "__0_0.distcp"
+    _fuzz([metadata.read_bytes()], lambda data: distcp.shard_lengths(str(write(metadata, data))))
+    _fuzz([shard.read_bytes()], _tensor_file(shard))
 
 
 def test_manifest_lines_and_census_metadata(in_memory):
