@@ -1,1 +1,1 @@
-"""Recovery and the agent. Nothing here is a public interface: use the commands."""
+"""Recovery and the agent. Only `layouts.api` is a public interface: else use the commands."""

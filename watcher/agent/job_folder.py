@@ -22,7 +22,7 @@ class JobFolder:
         mode = Mode(repair=False, ingest=False, job_folder=folder)
         journals = repair_history.Index(repository)
         runs = Runs(repository, watch, folder)
-        context = Context(repository, watch, mode, registry.LAYOUTS, journals, runs)
+        context = Context(repository, watch, mode, registry.all_layouts(), journals, runs)
         walk = Walk(context, Run(folder, watch.ref(folder), "job"))
         self._inventory = Inventory(walk, is_last_try=True)
         report = SnapshotReports(repository).read(folder)

@@ -11,6 +11,7 @@ from runstow.watcher.agent import run_status
 from runstow.watcher.agent.reports import AgentReports, installed_version
 from runstow.watcher.agent.run_status import RunStatus
 from runstow.watcher.recovery import repair_history
+from runstow.watcher.recovery.disabled_layouts import DisabledLayouts
 from runstow.watcher.recovery.dismissals import Dismissals
 from runstow.watcher.recovery.repair_history import Repair
 from runstow.watcher.recovery.reports import RunReport, RunReports
@@ -43,6 +44,7 @@ def status(repository: Repository) -> Status:
     runs = run_status.runs_in(repository, run_reports, repairs)
     push = _push(repository)
     problems = _problems_of_agents(agents)
+    problems += DisabledLayouts(repository).problems()
     damaged = upkeep.known_damage()
     if damaged:
         places = count(len(damaged), "place")

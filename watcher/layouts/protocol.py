@@ -6,6 +6,10 @@ from runstow.watcher.layouts.findings import Unit
 from runstow.watcher.layouts.view import View
 
 
+class WithdrawnError(Exception):
+    """Raised by `look`: the layout claims nothing any more, so its names are free for others."""
+
+
 class Layout(Protocol):
     """Knows one producer's files. It only reads: the engine decides, repairs and stores.
 

@@ -1,4 +1,4 @@
-"""The layouts that runstow comes with."""
+"""The layouts that runstow comes with, and those that other packages add."""
 
 from runstow.store.producers import census as census_rules
 from runstow.store.producers import pointers
@@ -14,6 +14,7 @@ from runstow.watcher.layouts import (
     trainer,
 )
 from runstow.watcher.layouts.census import CensusLayout
+from runstow.watcher.layouts.plugins import Plugin, installed
 from runstow.watcher.layouts.protocol import Layout
 
 # The particular ones claim first. The last three take what is left.
@@ -29,6 +30,16 @@ LAYOUTS: tuple[Layout, ...] = (
     loose,
     symlinks,
 )
+
+
+def plugins() -> tuple[Plugin, ...]:
+    """The layouts of other packages, which are loaded when they are first asked for."""
+    return installed()
+
+
+def all_layouts() -> tuple[Layout, ...]:
+    """Other packages' claim first, so that one can take over files that look like a known kind."""
+    return (*plugins(), *LAYOUTS)
 
 
 def is_meaningless_alone(name: str) -> bool:

@@ -60,11 +60,13 @@ class View:
         self._repository = repository
         self._repair_that_wrote = repair_that_wrote
         self._has_job_died_in = has_job_died_in
+        self._included: set[str] = set()
         self._add(folder)
 
     def include(self, names: set[str]) -> None:
         """Take in the folders among `names`. The engine calls this after each claim."""
-        for name in sorted(names & self.folder.dirs):
+        for name in sorted((names & self.folder.dirs) - self._included):
+            self._included.add(name)
             # The layout that claims it meets the same error, and reports it.
             with suppress(OSError, RunstowError):
                 for folder in self.folder.sub(name).descend():

@@ -84,12 +84,15 @@ class RunDirectory:
             repair_of,
             JobRecords(context.repository).has_died_in,
         )
+        self._let_all_claim()
+        self.listed_at = context.repository.clock.now()
+
+    def _let_all_claim(self) -> None:
         self.claimed: set[str] = set()
         self._claims: list[tuple[Layout, set[str]]] = []
         self._failures: list[Found] = []
-        for layout in context.layouts:
+        for layout in self.context.layouts:
             self._let_claim(layout)
-        self.listed_at = context.repository.clock.now()
 
     def _let_claim(self, layout: Layout) -> None:
         folder = self.view.folder
@@ -119,6 +122,9 @@ class RunDirectory:
         for layout, names in self._claims:
             try:
                 units = layout.look(self.view, names)
+            except protocol.WithdrawnError:
+                self._let_all_claim()
+                return self.look(is_last_try=is_last_try)
             except FileNotFoundError as error:
                 if not is_last_try or any(folder.has_changed() for folder in self.view.folders):
                     raise

@@ -18,6 +18,7 @@ from runstow.watcher.layouts.findings import Artifact, unchecked
 from runstow.watcher.layouts.protocol import Layout
 from runstow.watcher.recovery import repair_history, walking
 from runstow.watcher.recovery.directory import Context, RunDirectory
+from runstow.watcher.recovery.disabled_layouts import DisabledLayouts
 from runstow.watcher.recovery.dismissals import Dismissals
 from runstow.watcher.recovery.outcomes import SNAPSHOT, Outcome
 from runstow.watcher.recovery.pacing import Pacing
@@ -53,7 +54,7 @@ class Pass:
         watch: Watch,
         mode: Mode,
         *,
-        layouts: Sequence[Layout] = registry.LAYOUTS,
+        layouts: Sequence[Layout] | None = None,
         gated: str = "",
         timer: QuietTimer | None = None,
         snapshot_timer: SnapshotTimer | None = None,
@@ -63,12 +64,13 @@ class Pass:
         self._watch = watch
         self._mode = mode
         self._id = pass_id or disk.random_id()[:12]
+        layouts = layouts or registry.all_layouts()
         runs = Runs(repository, watch, mode.job_folder)
         journals = repair_history.Index(repository)
         self._context = Context(repository, watch, mode, layouts, journals, runs)
         self._snapshot_timer = snapshot_timer
         self._is_storing = mode.ingest and not mode.dry_run
-        self._has_all_layouts = all(layout in layouts for layout in registry.LAYOUTS)
+        self._has_all_layouts = all(layout in layouts for layout in registry.all_layouts())
         timer = timer or QuietTimer(repository.clock)
         self._repairer = Repairer(self._context, self._id, timer, gated)
         self._reports = RunReports(repository)
@@ -90,6 +92,8 @@ class Pass:
             outcomes = [found] if isinstance(found, Outcome) else self.tend(found)
             yield from (outcome for outcome in outcomes if outcome.state != "deferred")
         yield from self._take_snapshots(folders)
+        if self._is_storing:  # The snapshot may have been what created the store.
+            DisabledLayouts(self._repository).update(directory="")
         layouts = self._context.layouts
         for watch in inner_watches.values():
             if os.path.isdir(watch.path):
@@ -172,6 +176,7 @@ class Pass:
             return
         if self._has_all_layouts:
             visit.directory.memo.save()
+            DisabledLayouts(self._repository).update(visit.directory.path)
             # A snapshot is of a whole run, and has a report of its own.
             outcomes = [outcome for outcome in visit.outcomes if outcome.rule != SNAPSHOT]
             self._reports.write(visit.directory, visit.artifacts, outcomes)

@@ -46,9 +46,9 @@ def _descend(
     if _is_foreign(folder) or is_within(path, context.repository.path):
         return
     directory = RunDirectory(context, folder)
-    unclaimed = sorted(folder.dirs - directory.claimed)
     yield directory
-    for name in unclaimed:
+    # Only now, because a layout that fails in its look gives up what it has claimed.
+    for name in sorted(folder.dirs - directory.claimed):
         if is_wanted(folder.at(name)):
             list_inner = functools.partial(folder.release, name)
             yield from _descend(context, folder.at(name), list_inner, is_wanted)
