@@ -30,6 +30,16 @@ def test_a_user_unit_runs_the_installed_command(tmp_path, monkeypatch, store):
     assert b"runstow" in subprocess.check_output([*shlex.split(start)[:4], "--version"], env={})
 
 
+def test_a_user_unit_is_uninstalled_without_losing_a_configuration(tmp_path, run, store):
+    put(store, b"x", "kept")
+    for _ in range(2):
+        cli("service", "install", "--user", run)
+        assert f"left the store {store.path}" in cli("service", "uninstall", "--user").out
+    left = {path.name for path in (tmp_path / "config").rglob("*") if path.is_file()}
+    assert left == {"agent.toml.old", "agent.toml.old2"} and store.log("kept")
+    assert "not installed" in cli("service", "uninstall", "--user", code=1).err
+
+
 @needs_systemd
 def test_the_system_unit_is_valid_and_confined(tmp_path, run):
     cli("service", "install", run, "--system", "--run-as", "root", "--root", tmp_path)
