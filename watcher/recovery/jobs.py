@@ -11,6 +11,7 @@ from runstow.store.repository import Cache, Repository, checkpoint_names
 from runstow.store.system import disk, processes
 from runstow.store.system.paths import is_within, path_key, upwards
 from runstow.store.tensors.formats.names import is_tensor_name
+from runstow.watcher.layouts import roles
 
 # "ended" means that the job is gone, and nothing tells how it went.
 JobState = Literal["running", "finished", "died", "ended"]
@@ -122,12 +123,13 @@ class JobRecords:
         if not jobs:
             return None
         running = [job for job in jobs if job["state"] == "running"]
-        job = max(running, key=_weight) if running else last_to_end(_without_bystanders(jobs))
-        ended = job["ended"]
-        if written and ended and written > ended + _REPAIR_SLACK_SECONDS:
+        job, gone_at = (max(running, key=_weight), None) if running else how_they_ended(jobs)
+        if written and gone_at and written > gone_at + _REPAIR_SLACK_SECONDS:
             return None
         state = None if job["state"] == "ended" else job["state"]
-        return JobSummary(state, job["command"], job["pid"], job["started"], ended, job["why"])
+        return JobSummary(
+            state, job["command"], job["pid"], job["started"], job["ended"], job["why"]
+        )
 
     def has_died_in(self, path: str) -> bool:
         """Whether the last job around a file or a folder died as it was writing that."""
@@ -135,7 +137,7 @@ class JobRecords:
         status = disk.lstat(path)
         if not jobs or not status or any(job["state"] == "running" for job in jobs):
             return False
-        job = last_to_end(_without_bystanders(jobs))
+        job, _ = how_they_ended(jobs)
         ended = job["ended"]
         if (
             job["state"] != "died"
@@ -167,8 +169,19 @@ def as_it_is_now(job: Job) -> Job:
     return now
 
 
-def last_to_end(jobs: list[Job]) -> Job:
-    """The one of these ended jobs that tells how they went, with the time of the last end."""
+def how_they_ended(jobs: list[Job]) -> tuple[Job, float | None]:
+    """The ended job that tells how the last work went, and when all that ran beside it had gone.
+
+    A metrics uploader outlives the trainer, and exits with 0 whatever has happened.
+    """
+    telling = _last_to_end(_without_bystanders(jobs))
+    ended = telling["ended"]
+    if ended is None:
+        return telling, None
+    return telling, max(_end_of(job) for job in jobs if job["started"] <= ended or job is telling)
+
+
+def _last_to_end(jobs: list[Job]) -> Job:
     last = max(jobs, key=_end_of)
     # `run` and an agent may both have recorded it, and each rank may be a process group.
     since = last["started"] if last["state"] == "ended" else _end_of(last) - _TOGETHER_SECONDS
@@ -177,10 +190,7 @@ def last_to_end(jobs: list[Job]) -> Job:
     def rank(job: Job) -> tuple[bool, bool, bool]:
         return job["state"] == "died", job["state"] == "finished", job["ended"] is not None
 
-    telling = max(together or [last], key=rank).copy()
-    if telling["ended"] is not None:
-        telling["ended"] = _end_of(last)
-    return telling
+    return max(together or [last], key=rank)
 
 
 def _end_of(job: Job) -> float:
@@ -195,7 +205,7 @@ def _has_written_in(job: Job, roots: set[str]) -> bool:
 
 def _without_bystanders(jobs: list[Job]) -> list[Job]:
     """An editor or an evaluation also writes in a run, and says nothing of how the run went."""
-    main_jobs = [job for job in jobs if _is_main(job)] or [min(jobs, key=_end_of)]
+    main_jobs = [job for job in jobs if _is_main(job)] or jobs
     their_paths = {path for job in main_jobs for path in job["paths"]}
     return [job for job in jobs if job in main_jobs or not their_paths.isdisjoint(job["paths"])]
 
@@ -203,8 +213,13 @@ def _without_bystanders(jobs: list[Job]) -> list[Job]:
 def _is_main(job: Job) -> bool:
     if job["is_supervised"]:
         return True
-    names = map(os.path.basename, job["paths"])
-    return any(is_tensor_name(name) or checkpoint_names.is_checkpoint_file(name) for name in names)
+    return any(map(_is_result, map(os.path.basename, job["paths"])))
+
+
+def _is_result(name: str) -> bool:
+    if name.endswith((".jsonl", ".csv")) or name.startswith(roles.TENSORBOARD_PREFIX):
+        return True
+    return is_tensor_name(name) or checkpoint_names.is_checkpoint_file(name)
 
 
 def _weight(job: Job) -> tuple[bool, bool, float]:

@@ -93,12 +93,14 @@ class Judge:
         touched = self._last_ctime_ns(dated) / 1e9
         if 0 < touched < self.booted_at:
             return life._replace(state="died", why=jobs.RESTARTED)
-        ended_jobs = [job for job in seen if job["state"] != "running"]
-        last = jobs.last_to_end(ended_jobs) if ended_jobs else None
-        if last and last["state"] == "died" and last["ended"]:
-            is_past = last["ended"] + SECONDS_AFTER_DEATH <= self.repository.clock.now()
-            if touched <= last["ended"] and is_past:
-                return life._replace(state="died", why=last["why"])
+        if not seen:
+            return life
+        job, gone_at = jobs.how_they_ended(seen)
+        if job["state"] != "died" or gone_at is None:
+            return life
+        is_past = gone_at + SECONDS_AFTER_DEATH <= self.repository.clock.now()
+        if is_past and touched <= gone_at:
+            return life._replace(state="died", why=job["why"])
         return life
 
     def _last_ctime_ns(self, listed: Listed) -> int:
