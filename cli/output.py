@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,7 +17,15 @@ from runstow.store.system.text import printable
 
 ATTENTION = 3
 _GAP = "  "
-_COLOURS = {"ok": 32, "repaired": 32, "running": 36, "waiting": 33, "attention": 31}
+_COLOURS = {
+    "ok": 32,
+    "repaired": 32,
+    "running": 36,
+    "waiting": 33,
+    "not stored": 33,
+    "attention": 31,
+    "died": 31,
+}
 
 
 def _write(stream: Any, text: str) -> None:
@@ -31,6 +40,19 @@ def say(text: str) -> None:
 def line(text: str = "") -> None:
     """Print a line of the result, to stdout."""
     _write(sys.stdout, printable(text))
+
+
+def paragraph(text: str, indent: int) -> None:
+    """Print an indented line. It is wrapped only on a screen: a pipe may look for its text."""
+    margin = " " * indent
+    if not sys.stdout.isatty():
+        line(margin + text)
+        return
+    wrapper = textwrap.TextWrapper(
+        columns(), margin, margin + _GAP, break_long_words=False, break_on_hyphens=False
+    )
+    for part in wrapper.wrap(printable(text)):
+        line(part)
 
 
 def json_lines(values: Iterable[Any]) -> None:

@@ -200,7 +200,7 @@ def _add_heads(runs: list[RunStatus], stored_runs: list[StoredRun]) -> None:
         own = heads.get(run["name"], [])
         run["stored"] = bool(own or run["newest"])
         for head in own:
-            if head.meta.get("partial") is True and "rows" in head.meta:
+            if head.meta.get("partial") is True and isinstance(head.meta.get("rows"), int):
                 rows = {key: head.meta.get(key) for key in ("rows", "rows_expected")}
                 run["partial"].append({"ref": head.ref, **rows})
 

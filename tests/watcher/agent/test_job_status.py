@@ -3,22 +3,13 @@
 import os
 import shlex
 import subprocess
-import time
 
 import scenes
 from helpers import age, background, recover, repository, wait_for, write
+from job_records import record
 
 from runstow.store.system import holds
 from runstow.watcher.agent.status import status
-from runstow.watcher.recovery import jobs
-
-
-def record(folder, state, command="python train.py", name="run"):
-    """Of a job that has just ended."""
-    job = jobs.new_job(command, 2, time.time() - 60)
-    job.update(state=state, ended=time.time(), paths=[str(folder / "model.pt")])
-    job["why"] = "killed by SIGKILL" if state == "died" else ""
-    jobs.JobRecords(repository()).write(str(folder), name, job)
 
 
 def only_run():
