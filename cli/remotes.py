@@ -28,7 +28,8 @@ def push(url: str | None, prefix: str, as_json: bool) -> None:
     """Copy refs and content to object storage or another store.
 
     URL is s3://, gs://, az://, file:// or a path; by default, the configured remote. Credentials
-    come from AWS_ACCESS_KEY_ID and its like.
+    come from AWS_ACCESS_KEY_ID and its like, or the machine's role, and not from ~/.aws. Set
+    AWS_REGION unless the bucket is in us-east-1.
     """
     with output.progress_bar("pushing"):
         result = options.store().push(url, prefix)

@@ -14,7 +14,7 @@ from obstore import exceptions
 from obstore.store import from_url
 
 from runstow.store.errors import InputError, NotFoundError, RemoteError
-from runstow.store.remotes import urls
+from runstow.store.remotes import credentials, urls
 from runstow.store.remotes.uploads import Upload
 from runstow.store.system import disk, progress
 from runstow.store.system.clock import Clock
@@ -105,7 +105,9 @@ class BucketClient:
         except _NOT_FOUND as error:
             raise NotFoundError(f"{self.name}: {_summary(error)}") from None
         except (exceptions.BaseError, PermissionError) as error:
-            raise RemoteError(f"{self.name}: {_summary(error)}") from None
+            summary = _summary(error)
+            advice = credentials.advice(urlsplit(self._url).scheme, summary)
+            raise RemoteError(f"{self.name}: {summary}{advice}") from None
 
     def list_folder(self, folder: str) -> Iterator[Listed]:
         """All objects below `folder`, at any depth."""
