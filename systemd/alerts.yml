@@ -11,6 +11,17 @@ groups:
         for: 15m
         annotations:
           summary: "Run `runstow status` on {{ $labels.instance }}"
+      # It ends when the job is started again, or after a day.
+      - alert: RunstowJobDied
+        expr: time() - runstow_last_death_timestamp_seconds < 86400 and ignoring (state) runstow_jobs{state="died"} > 0
+        for: 5m
+        annotations:
+          summary: "A job on {{ $labels.instance }} has died and is not running again; see `runstow status`"
+      - alert: RunstowRepairWaiting
+        expr: runstow_runs{state="waiting"} > 0
+        for: 30m
+        annotations:
+          summary: "A run on {{ $labels.instance }} waits for a repair, and may not resume until then; see `runstow status`"
       - alert: RunstowPushBehind
         expr: runstow_push_lag_seconds > 1800
         for: 5m

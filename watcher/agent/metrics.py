@@ -1,10 +1,14 @@
 """`status` as Prometheus metrics, in a file for node_exporter's textfile collector."""
 
+from typing import get_args
+
 import prometheus_client
 
 from runstow.store.repository import Repository
 from runstow.store.system import disk
 from runstow.store.system.text import printable
+from runstow.watcher.agent.job_status import JobState
+from runstow.watcher.agent.repair_count import repairs_ever_made
 from runstow.watcher.agent.run_status import RUN_STATES
 from runstow.watcher.agent.status import Status, status
 
@@ -22,10 +26,16 @@ def render(state: Status) -> bytes:
     runs = prometheus_client.Gauge("runstow_runs", "Runs by state.", labels, registry=registry)
     for name in RUN_STATES:
         runs.labels(store, name).set(sum(run["state"] == name for run in state["runs"]))
+    meaning = "Runs by the state of their last job."
+    jobs = prometheus_client.Gauge("runstow_jobs", meaning, labels, registry=registry)
+    for name in get_args(JobState):
+        jobs.labels(store, name).set(sum(run["job"] == name for run in state["runs"]))
+    meaning = "The latest death of a job that has not been started again."
+    gauge("last_death_timestamp_seconds", meaning, _last_death(state))
     repairs = prometheus_client.Counter(
-        "runstow_repairs", "Repairs made.", ["store"], registry=registry
+        "runstow_repairs", "Repairs ever made.", ["store"], registry=registry
     )
-    repairs.labels(store).inc(state["repairs"])
+    repairs.labels(store).inc(repairs_ever_made(Repository(state["store"]).open()))
     gauge("attention_findings", "Findings that need attention.", state["needs_attention"])
     space = state["space"]
     gauge("stored_bytes", "Disk that the store's objects take.", space["stored_bytes"])
@@ -43,6 +53,16 @@ def _last_scan(state: Status) -> float:
     """Of the agent that is furthest behind. In its first scan, an agent counts from its start."""
     agents = [agent for agent in state["agents"] if agent["state"] != "stopped"]
     return min((float(agent["last_scan"] or agent["started"]) for agent in agents), default=0)
+
+
+def _last_death(state: Status) -> float:
+    """A death that nobody saw counts from the run's last write."""
+    times = [0.0]
+    for run in state["runs"]:
+        details = run["job_details"]
+        if run["job"] == "died" and details:
+            times.append(details["ended"] or run["written"] or details["started"] or 0)
+    return max(times)
 
 
 def write(repository: Repository, path: str) -> None:

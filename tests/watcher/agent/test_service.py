@@ -61,4 +61,5 @@ def test_the_alert_rules_name_real_metrics(store):
     repository(store).cache("push").write({"url": "s3://b"})
     text = metrics.render(status.status(repository(store))).decode()
     for rule in yaml.safe_load((SHIPPED / "alerts.yml").read_text())["groups"][0]["rules"]:
-        assert "\n" + re.search(r"runstow_\w+", rule["expr"])[0] + "{" in text
+        for name, label in re.findall(r"(runstow_\w+)(?:\{(.*?)\})?", rule["expr"]):
+            assert f"\n{name}{{{label}" in text
