@@ -1,6 +1,10 @@
 """Recovering a run whose job is known to be gone."""
 
-from helpers import left, recover, versions
+import time
+
+from helpers import left, recover, repository, versions
+
+from runstow.watcher.recovery import jobs
 
 
 def recover_dead(run):
@@ -14,3 +18,10 @@ def recover_unchanged(run):
     outcomes = left(recover_dead(run))
     assert versions(run) == before
     return outcomes
+
+
+def record_death(run, path):
+    """Record, as an agent would, that the job of `run` has just been killed as it wrote `path`."""
+    job = jobs.new_job("train", 2, time.time() - 60)
+    job |= {"state": "died", "ended": time.time(), "paths": [str(path)]}
+    jobs.JobRecords(repository()).write(str(run), run.name, job)

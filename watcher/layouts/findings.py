@@ -77,6 +77,8 @@ class Artifact:
     plan: Member | Plan  # the very version that was checked; see `View.plan`
     step: int | None = None  # makes it one of a series of checkpoints, which share the ref
     meta: dict[str, Any] = field(default_factory=dict)
+    # The step of the whole checkpoint that it is a part of, where it is not one of a series.
+    part_of_step: int | None = None
     # It keeps changing, so the agent stores it only every `snapshot_every`, and open or not.
     grows: bool = False
     # A setting or a log: stored last, and without a line of its own.

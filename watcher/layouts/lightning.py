@@ -32,7 +32,7 @@ def _unit(view: View, path: str) -> Unit:
     facts = view.once("lightning", [path], lambda: _read_facts(path))
     series_ref = loose.series_ref(view)
     if "damage" in facts:
-        return Unit([path], findings=[loose.damaged(view, path, facts["damage"], series_ref)])
+        return loose.unit_of_damaged(view, path, facts["damage"], series_ref)
     step = facts.get("global_step")
     ref = view.watch.ref(path) if step is None else series_ref
     artifact = Artifact(ref, path, view.member(path), step=step)

@@ -6,11 +6,12 @@ The other layouts use these rules too, for whatever they claim and have no rule 
 import functools
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
-from runstow.store.repository import Member
+from runstow.store.repository import Member, checkpoint_names
 from runstow.store.system.text import count
-from runstow.store.tensors.formats.names import is_tensor_name
-from runstow.watcher.layouts import roles
+from runstow.store.tensors.formats.names import is_model_name, is_state_name, is_tensor_name
+from runstow.watcher.layouts import overwrites, roles
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, isolated
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.view import View
@@ -36,11 +37,29 @@ def units(view: View, folder: Folder, names: Iterable[str]) -> list[Unit]:
     artifacts = [context(view, folder.at(name)) for name in _context_names(folder, visible)]
     found = []
     for name in visible:
+        path = folder.at(name)
         if is_tensor_name(name) and ".tmp." not in name:
-            path = folder.at(name)
             found.append(isolated(path, functools.partial(tensor_file, view, path)))
+        elif _may_hold_state(name):
+            found.append(isolated(path, functools.partial(_other_file, view, path)))
     found.append(Unit(roots=[], artifacts=artifacts))
     return found
+
+
+def _may_hold_state(name: str) -> bool:
+    """A dataset's million files are not worth opening."""
+    if roles.is_temp(name) or checkpoint_names.is_setting_or_log(name):
+        return False
+    return is_state_name(name) or is_model_name(name) or checkpoint_names.is_checkpoint_file(name)
+
+
+def _other_file(view: View, path: str) -> Unit:
+    """A file that only its bytes show to be state is checked, and left to the run's snapshots."""
+    with suppress(PermissionError):  # The snapshot reports it.
+        problem = view.damage(path) if view.holds_state(path) else None
+        if problem:
+            return unit_of_damaged(view, path, problem)
+    return Unit([])
 
 
 def _context_names(folder: Folder, names: list[str]) -> list[str]:
@@ -77,11 +96,20 @@ def tensor_file(view: View, path: str) -> Unit:
         finding = Finding("unreadable", path, f"can't be read: {error.strerror}")
         return Unit([path], findings=[finding])
     if problem:
-        return Unit([path], findings=[damaged(view, path, problem)])
+        return unit_of_damaged(view, path, problem)
     artifact = Artifact(view.watch.ref(path), path, view.member(path))
     # It may be a census layer that was merged from what a dead job left, and is partial.
     artifact.takes_repair_details = path.endswith(".npz")
     return Unit([path], artifacts=[artifact])
+
+
+def unit_of_damaged(view: View, path: str, problem: str, ref: str | None = None) -> Unit:
+    """A damaged file may be a torn checkpoint, with a whole version in `ref` or in its own ref."""
+    refs = [view.watch.ref(path), ref] if ref else [view.watch.ref(path)]
+    finding = overwrites.torn_file(view, path, problem, refs)
+    if finding:
+        return Unit([view.run_path, path], [finding])
+    return Unit([path], [damaged(view, path, problem, ref)])
 
 
 def damaged(view: View, path: str, problem: str, ref: str | None = None) -> Finding:

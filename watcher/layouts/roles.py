@@ -4,9 +4,16 @@ import re
 from collections.abc import Iterable
 
 from runstow.store.producers import census, datasets, tokens
+from runstow.store.repository import checkpoint_names
+from runstow.store.tensors.formats.names import (
+    is_shard_metadata_name,
+    is_shard_name,
+    is_tensor_name,
+)
 
 LOG_SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".log", ".out", ".err")
 TENSORBOARD_PREFIX = "events.out.tfevents."
+_SOURCE_SUFFIXES = (".py", ".sh", ".md", ".yaml", ".yml", ".log", "_config.json")
 _OTHER_LOG = re.compile(r".*\.(?:wandb|ndjson|log\.[0-9]+|[eo][0-9]+)|std(?:out|err)", re.DOTALL)
 _TEMP = re.compile(
     r"""
@@ -25,6 +32,69 @@ _PARTS = (
     *("checkpoints", "checkpoint", "ckpts", "ckpt", "weights", "saves"),
     *("final", "best", "last", "latest"),
 )
+_PER_RANK = re.compile(r"(?:rng_state|random_states)_[0-9]+\.(?:pth|pkl)")
+_OPTIMIZER_STATE = re.compile(r"optim(?:izer)?s?(?![a-z]).*|.*optim_states\.pt", re.DOTALL)
+_OTHER_STATE = re.compile(
+    r"""
+    (?: (?:lr_)?scheduler | scaler | sampler | rng | random_states? | dl_state_dict
+      | custom_checkpoint | training_args | train(?:er|ing)?_state )(?![a-z]).*
+    | meta\.pt
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_MODEL = re.compile(r"(?:pytorch_|adapter_)?(?:model|weights)(?:[-_][0-9]+.*)?\.\w+", re.DOTALL)
+_SURE_WORD = re.compile(r"(?<![a-z])(?:checkpoint|ckpt)(?![a-z])")
+# `last.pt` and `best_model.pth` are checkpoints, but `last_hidden.pt` is a result.
+_CHECKPOINT_WORDS = {
+    *("last", "latest", "best", "model", "optimizer", "snapshot", "state", "dict", "rl"),
+    *("train", "training", "trainer", "step", "steps", "epoch", "iter", "iteration"),
+    *("pt", "pth", "tar", "bin", "pkl", "zip"),
+}
+
+
+def is_checkpoint(name: str) -> bool:
+    """Whether a file's name shows that it is for a job to resume from, and is not a result."""
+    name = name.lower()
+    if checkpoint_names.is_setting_or_log(name) or name.endswith(".npy"):
+        return False
+    if _SURE_WORD.search(name) or name.endswith("_steps.zip"):
+        return True
+    stem = name.partition(".")[0]
+    return bool(stem.strip("0123456789")) and set(re.findall("[a-z]+", name)) <= _CHECKPOINT_WORDS
+
+
+def is_array(name: str) -> bool:
+    return name.lower().endswith((".npy", ".npz"))
+
+
+def is_per_rank(name: str) -> bool:
+    """Whether it is a small file that each rank writes on its own."""
+    return _PER_RANK.fullmatch(name) is not None
+
+
+def is_optimizer_state(name: str) -> bool:
+    return _OPTIMIZER_STATE.fullmatch(name) is not None and not name.endswith(_SOURCE_SUFFIXES)
+
+
+def is_resume_state(name: str) -> bool:
+    """Whether it is what a job needs beside its weights, in order to carry on."""
+    if name.endswith(_SOURCE_SUFFIXES) or is_temp(name):
+        return False
+    return is_optimizer_state(name) or _OTHER_STATE.fullmatch(name) is not None
+
+
+def is_weights(name: str) -> bool:
+    has_tensors = is_tensor_name(name) or is_shard_name(name) or name.endswith(".bin")
+    return has_tensors and not is_resume_state(name)
+
+
+def is_part_of_a_save(name: str) -> bool:
+    """Whether it is one of the files over which a job spreads a single checkpoint."""
+    if is_shard_name(name) or is_shard_metadata_name(name):
+        return True
+    if checkpoint_names.is_setting_or_log(name):
+        return False
+    return is_resume_state(name) or (is_weights(name) and _MODEL.fullmatch(name) is not None)
 
 
 def is_pointer(name: str) -> bool:

@@ -1,20 +1,23 @@
 """What a layout is given: one directory, and what is known of its files. It can change nothing."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-from runstow.store.errors import RunstowError
+from runstow.store.errors import RunstowError, UnsupportedError
 from runstow.store.repository import Member, Move, Plan, Repository, Snapshot
 from runstow.store.system import disk
 from runstow.store.system.text import shell_word
 from runstow.store.system.versions import digest_of_versions
 from runstow.store.tensors.formats import detect
-from runstow.store.tensors.formats.names import is_state_name
+from runstow.store.tensors.formats.names import is_shard_name, is_state_name
+from runstow.store.tensors.formats.tensor import Contents
 from runstow.watcher.layouts.findings import Write
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.memo import Memo
+from runstow.watcher.layouts.past import Past
 from runstow.watcher.settings import Mode, Watch
 
 _T = TypeVar("_T")
@@ -47,6 +50,7 @@ class View:
         repository: Repository,
         repair_that_wrote: Callable[[str, os.stat_result], EarlierRepair | None],
         has_job_died_in: Callable[[str], bool],
+        run_around: Callable[[str], str],
     ) -> None:
         self.path = folder.path
         self.folder = folder
@@ -60,8 +64,19 @@ class View:
         self._repository = repository
         self._repair_that_wrote = repair_that_wrote
         self._has_job_died_in = has_job_died_in
+        self._run_around = run_around
         self._included: set[str] = set()
         self._add(folder)
+
+    @functools.cached_property
+    def run_path(self) -> str:
+        """The run's whole directory. As a unit's root, it lets an open log show a live job."""
+        return self._run_around(self.path)
+
+    @functools.cached_property
+    def past(self) -> Past:
+        """The versions of the run's files that were stored earlier."""
+        return Past(self._repository, self.run_path, self.watch.ref(self.run_path))
 
     def include(self, names: set[str]) -> None:
         """Take in the folders among `names`. The engine calls this after each claim."""
@@ -152,6 +167,26 @@ class View:
 
     def read_stored(self, digest: str) -> Iterator[bytes]:
         return self._repository.content.read(digest)
+
+    def stored_contents(self, digest: str) -> Contents | None:
+        """What the headers of a stored file list, if it is a sound tensor file."""
+        with self._repository.content.open(digest) as source:
+            return detect.read_if_sound(source)
+
+    def is_stored_whole(self, digest: str, name: str = "") -> bool:
+        """Whether the store has a file, and its headers don't show it to be torn."""
+        if self._repository.content.kind_of(digest) != "file":
+            return False
+        if is_shard_name(name):
+            return True
+        try:
+            with self._repository.content.open(digest) as source:
+                detect.read(source)
+                return source.size > 0
+        except UnsupportedError:
+            return True
+        except RunstowError:
+            return False
 
     def get_command(self, path: str, ref: str | None = None) -> str:
         """How to fetch a stored copy that can't be shown to be the damaged file's own version."""

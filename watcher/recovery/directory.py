@@ -83,6 +83,7 @@ class RunDirectory:
             context.repository,
             repair_of,
             JobRecords(context.repository).has_died_in,
+            lambda path: context.runs.around(path).path,
         )
         self._let_all_claim()
         self.listed_at = context.repository.clock.now()

@@ -104,8 +104,9 @@ class Storer:
         published = repository.publish(candidate.path, entry, artifact.plan, margin_bytes)
         if not published.is_new:
             return None
-        if candidate.is_in_series:
-            kept_folders.retire_superseded(repository, self._directory.history, candidate.step)
+        whole_step = artifact.step if candidate.is_in_series else artifact.part_of_step
+        if whole_step is not None:
+            kept_folders.retire_superseded(repository, self._directory.history, whole_step)
         # Another node's path says nothing here: the job may have moved from there.
         is_from_here = last_entry is not None and last_entry.store == ref.root.id
         return _stored(candidate, published.node, last_entry if is_from_here else None)

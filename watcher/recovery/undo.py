@@ -11,6 +11,7 @@ from runstow.store.repairs.actions import Action, Edit, Recreate, SetAside, Writ
 from runstow.store.repairs.file_states import Checked, is_at
 from runstow.store.repository import Repository, Step
 from runstow.store.system import disk, holds
+from runstow.store.system.paths import upwards
 from runstow.store.system.text import shell_word
 from runstow.watcher import watches
 from runstow.watcher.layouts.findings import Finding
@@ -122,7 +123,9 @@ class _Undoer:
                     self._require_possible(repair, step)
             changed_later.update(step["path"] for step in repair.steps)
         for repair in chosen:
-            with holds.gate(repair.record["dir"]), self._own_changes.noting():
+            # A repair may have set its whole directory aside.
+            folder = next(filter(os.path.isdir, upwards(repair.record["dir"])))
+            with holds.gate(folder), self._own_changes.noting():
                 undoing = self._take_back_one(repair)
             sole_copies = [step for step in repair.steps if self._is_sole_copy(repair, step)]
             if len(sole_copies) < len(repair.steps):

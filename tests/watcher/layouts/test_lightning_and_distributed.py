@@ -2,8 +2,8 @@
 
 import pytest
 import scenes
-from aftermath import recover_unchanged
-from helpers import age, artifacts, recover, write
+from aftermath import recover_dead
+from helpers import age, artifacts, left, recover, write
 from scenes import chop
 
 
@@ -12,7 +12,7 @@ def test_lightning_checkpoints_form_a_series(run, store):
         write(run / "checkpoints/last.ckpt", scenes.torch_bytes({"global_step": step, "epoch": 0}))
         recover(run)
     chop(run / "checkpoints/last.ckpt", 30)
-    assert "runstow get" in recover_unchanged(run)[0].command
+    assert "put back step 9" in recover_dead(run)[0].text
     assert [entry.meta["step"] for entry in store.log("run/checkpoints")] == [9, 5]
 
 
@@ -22,9 +22,9 @@ def test_distributed_checkpoints(run, store, torch):
     with pytest.warns(UserWarning):
         for folder in ("step_4", "step_8", "final"):
             distributed.save({"w": torch.rand(3)}, checkpoint_id=run / folder)
-    age(next(run.glob("step_8/*.distcp")), seconds=-1)
-    (outcome,) = recover_unchanged(run)
-    assert "newer than its .metadata" in outcome.text
+    age(next(run.glob("step_4/*.distcp")), seconds=-1)  # as a copy may leave it
+    chop(next(run.glob("step_8/*.distcp")), 100)
+    assert not left(recover_dead(run)) and not (run / "step_8").exists()
     assert [(entry.ref, entry.meta) for entry in artifacts(store)] == [
         ("run/checkpoints", {"step": 4}),
         ("run/final", {}),

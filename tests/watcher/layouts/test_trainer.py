@@ -45,6 +45,7 @@ def test_checkpoints_enter_once_and_in_order(run, store):
 )
 def test_a_half_written_trainer_checkpoint_goes_only_above_a_whole_one(run, damage):
     damage(trainer_checkpoint(run, 10))
+    damage(trainer_checkpoint(run, 15))
     assert recover_unchanged(run)[0].blocks_resume
     before = versions(trainer_checkpoint(run, 5))
     assert not left(recover_dead(run))
