@@ -29,6 +29,7 @@ class Stage:
 
     failures: int = 0  # in a row
     troubles: tuple[Outcome, ...] = ()
+    undecided: tuple[Outcome, ...] = ()  # earlier troubles, about files that are changing again
 
 
 @dataclass(slots=True)
@@ -52,7 +53,9 @@ class DirectoryState:
 
     @property
     def troubles(self) -> tuple[Outcome, ...]:
-        return self.repairing.troubles + self.storing.troubles
+        """Those that have begun, and are not known to have ended."""
+        repairing, storing = self.repairing, self.storing
+        return repairing.troubles + repairing.undecided + storing.troubles + storing.undecided
 
     def note_repair(self, outcomes: list[Outcome], now: float) -> None:
         """Begin a visit, with the outcomes of looking and repairing."""
@@ -75,13 +78,16 @@ class DirectoryState:
             self.due = min(self.due, now + _backoff_seconds(stage.failures))
         else:
             stage.failures = 0
-        logged = {(trouble.rule, trouble.path) for trouble in stage.troubles}
+        logged = {(o.rule, o.path): o for o in stage.troubles + stage.undecided}
         troubles = {(o.rule, o.path): o for o in outcomes if o.state == "attention"}
         for key, trouble in troubles.items():
             if key not in logged:
                 self.needed_attention = os.path.commonpath([trouble.path, self.path])
                 log.warning("%s", trouble.for_log())
         stage.troubles = tuple(troubles.values())
+        put_off = {o.path for o in outcomes if o.state in ("running", "waiting", "deferred")}
+        absent = [trouble for key, trouble in logged.items() if key not in troubles]
+        stage.undecided = tuple(o for o in absent if not put_off.isdisjoint((o.path, self.path)))
 
 
 def _backoff_seconds(failures: int) -> int:

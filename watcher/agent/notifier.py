@@ -17,7 +17,7 @@ from runstow.store.system import progress
 from runstow.store.system.text import printable
 from runstow.watcher.agent import hook, outbox
 from runstow.watcher.agent.outbox import MAX_LISTED, Event, Kind, Letter, Outbox
-from runstow.watcher.recovery.outcomes import Outcome, shortened
+from runstow.watcher.recovery.outcomes import NOT_STORED, Outcome, shortened
 from runstow.watcher.recovery.runs import Runs
 from runstow.watcher.settings import Config, Watch
 
@@ -91,7 +91,11 @@ class Notifier:
 
     def note_findings(self, watch: Watch, directory: str, found: Iterable[Outcome]) -> None:
         """All that now needs attention in a directory. What is new makes one event."""
-        by_key = {f"{outcome.rule}:{outcome.path}": outcome for outcome in found}
+        by_key: dict[str, Outcome] = {}
+        for outcome in found:
+            # A full disk refuses each new checkpoint, and is still one trouble.
+            subject = directory if outcome.rule == NOT_STORED else outcome.path
+            by_key.setdefault(f"{outcome.rule}:{subject}", outcome)
         new = self._new_troubles(directory, by_key)
         if new:
             findings = [by_key[key] for key in new]

@@ -20,6 +20,8 @@ State = Literal[
 CONTEXT, ARTIFACT = "context", "artifact"
 # The `rule` of all that is said of a run's snapshot.
 SNAPSHOT = "snapshot"
+# The `rule` of an artifact that could not be stored.
+NOT_STORED = "not-stored"
 
 
 class OutcomeJson(TypedDict):

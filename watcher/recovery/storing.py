@@ -13,7 +13,7 @@ from runstow.watcher.layouts.findings import Artifact
 from runstow.watcher.recovery import kept_folders, margin
 from runstow.watcher.recovery.candidates import Candidate, in_order_of_completion
 from runstow.watcher.recovery.directory import RunDirectory
-from runstow.watcher.recovery.outcomes import ARTIFACT, CONTEXT, Outcome
+from runstow.watcher.recovery.outcomes import ARTIFACT, CONTEXT, NOT_STORED, Outcome
 from runstow.watcher.recovery.pacing import LARGE_BYTES, Pacing
 
 _ENTRIES_READ_OF_A_SERIES = 10_000
@@ -76,7 +76,7 @@ class Storer:
             text = f"not stored ({show_size(candidate.size_bytes)}): {describe(error)}"
             command = f"runstow recover {shell_word(self._directory.path)}"
             return Outcome(
-                "attention", candidate.path, text, "not-stored", command=command, failed=True
+                "attention", candidate.path, text, NOT_STORED, command=command, failed=True
             )
 
     def _store(self, candidate: Candidate) -> Outcome | None:

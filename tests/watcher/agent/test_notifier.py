@@ -21,6 +21,7 @@ from helpers import (
 
 from runstow.store.errors import InputError
 from runstow.watcher.agent import config, outbox
+from runstow.watcher.agent.directory_state import DirectoryState
 from runstow.watcher.agent.notifier import Notifier
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.settings import Config, Watch
@@ -108,6 +109,27 @@ def test_a_trouble_that_ended_while_no_agent_ran_is_told_when_it_returns(store):
         notifier.note_problems({})
         _find(notifier, "x")
         assert len(_told_so_far(notifier)) == 2
+
+
+def test_a_full_disk_is_one_trouble_while_the_job_goes_on_writing(store, caplog):
+    state = DirectoryState("/runs/a")
+
+    def refused(name):
+        return Outcome("attention", f"/runs/a/{name}", "not stored", "not-stored", failed=True)
+
+    def store_with(*outcomes):
+        state.note_storing(list(outcomes), 0)
+        notifier.note_findings(_WATCH, state.path, state.troubles)
+
+    with _notifier(store) as notifier:
+        store_with(refused("log"))
+        store_with(Outcome.deferred("/runs/a/log", 1))
+        store_with(refused("log"), refused("1.pt"))
+        assert _told_so_far(notifier) == ["runs/a: log: not stored"]
+        assert len(caplog.messages) == 2
+        store_with()
+        store_with(refused("2.pt"))
+        assert _told_so_far(notifier)[1:] == ["runs/a: 2.pt: not stored"]
 
 
 def test_a_storm_makes_few_events_that_count_all_and_holds_up_no_death(store):
