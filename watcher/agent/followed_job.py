@@ -67,6 +67,10 @@ class FollowedJob:
     def live_members(self) -> list[Member]:
         return list(self._live.values())
 
+    @property
+    def has_only_live_writers(self) -> bool:
+        return all(member.ended is None for member in self._members if member.is_writer)
+
     def add_writer(self, process: Process) -> bool:
         """False if it can't be waited on."""
         member = self._follow(process)

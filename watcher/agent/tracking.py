@@ -141,13 +141,20 @@ class Tracker:
         paths = [path for path in reversed(written) if self._is_watched(path)]
         self._note_saves(paths)
         # A lease tells in microseconds whether a search could find anyone.
-        unclaimed = set(filter(is_being_written, paths))
+        unclaimed = {path for path in paths if not self._is_known(path) and is_being_written(path)}
         if not unclaimed:
             return
         members = (member for job in self._jobs.values() for member in job.live_members)
         known = list(sightings.writers_of(unclaimed, [each.process.pid for each in members]))
         unclaimed -= {sighting.path for sighting in known}
         self._add_all(known + self._search(unclaimed))
+
+    def _is_known(self, path: str) -> bool:
+        """Whether a writer that still lives was seen with this file. The survey finds any other."""
+        for job in self._jobs.values():
+            if any(path in writes.paths for writes in job.writes.values()):
+                return job.has_only_live_writers
+        return False
 
     def _search(self, paths: set[str]) -> list[Sighting]:
         now = self._clock.monotonic()
