@@ -15,7 +15,7 @@ from runstow.store.system import disk
 from runstow.store.system.clock import Clock
 from runstow.store.system.paths import is_within
 from runstow.store.tensors.formats.names import is_tensor_name
-from runstow.watcher.agent.tracking import Tracker
+from runstow.watcher.agent.writer_search import WriterSearch
 from runstow.watcher.layouts.folders import is_own
 
 MAX_HINTS = 10_000
@@ -56,7 +56,8 @@ class Hints(events.FileSystemEventHandler):
     """The directories below `path` in which something happened, except in the store.
 
     Whenever events may have been missed, `lost` is set. While they go on being missed, `problem`
-    says why. `wake` is called, on another thread, when there is news. So is `tracker`.
+    says why. `wake` is called, on another thread, when there is news. `search` is told of new
+    files.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Hints(events.FileSystemEventHandler):
         store_path: str,
         clock: Clock,
         wake: Callable[[], None],
-        tracker: Tracker | None = None,
+        search: WriterSearch | None = None,
     ) -> None:
         self.lost = False
         self.problem = ""
@@ -73,7 +74,7 @@ class Hints(events.FileSystemEventHandler):
         self._store_path = store_path
         self._clock = clock
         self._wake = wake
-        self._tracker = tracker
+        self._search = search
         self._started = clock.monotonic()
         self._identity = _identity(path)
         self._lock = threading.Lock()
@@ -130,20 +131,20 @@ class Hints(events.FileSystemEventHandler):
         if isinstance(event, events.EventsLostEvent) or len(self._folders) > MAX_HINTS:
             self._note_loss()
             return
-        self._tell_tracker(event)
+        self._tell_search(event)
         is_rename = isinstance(event, events.FileMovedEvent)
         self._note_path(os.fsdecode(event.src_path), is_rename=is_rename)
         if event.dest_path:
             self._note_path(os.fsdecode(event.dest_path), is_rename=is_rename)
 
-    def _tell_tracker(self, event: events.FileSystemEvent) -> None:
+    def _tell_search(self, event: events.FileSystemEvent) -> None:
         path = os.fsdecode(event.src_path)
-        if self._tracker is None or is_within(path, self._store_path):
+        if self._search is None or is_within(path, self._store_path):
             return
         if isinstance(event, events.FileCreatedEvent):
-            self._tracker.note_created(path)
+            self._search.note_created(path)
         elif isinstance(event, events.DirCreatedEvent):
-            self._tracker.note_folder(path, self._clock.now())
+            self._search.note_folder(path, self._clock.now())
 
     def _note_path(self, path: str, *, is_rename: bool) -> None:
         folder, name = os.path.split(path)

@@ -76,7 +76,7 @@ class WatchLoop:
                 self._copies,
                 self._wake_looker,
                 self._notifier,
-                self._tracker,
+                self._tracker.search if self._tracker else None,
             )
             for watch in config.watches
         ]

@@ -14,7 +14,7 @@ from runstow.watcher.agent.copying import CopyQueue
 from runstow.watcher.agent.directory_state import DirectoryState, log_work_done
 from runstow.watcher.agent.events import Hints
 from runstow.watcher.agent.notifier import Notifier
-from runstow.watcher.agent.tracking import Tracker
+from runstow.watcher.agent.writer_search import WriterSearch
 from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome
 from runstow.watcher.recovery.passes import Pass, Visit
@@ -57,7 +57,7 @@ class Scheduler:
         copies: CopyQueue,
         wake: Callable[[], None],
         notifier: Notifier,
-        tracker: Tracker | None = None,
+        search: WriterSearch | None = None,
     ) -> None:
         self.watch = watch
         self.problem = ""
@@ -69,7 +69,7 @@ class Scheduler:
         self._copies = copies
         self._wake = wake
         self._notifier = notifier
-        self._tracker = tracker
+        self._search = search
         self._ended_runs: deque[str] = deque()
         self._timer = QuietTimer(self._clock)
         self._snapshot_timer = SnapshotTimer(self._clock, watch)
@@ -119,7 +119,7 @@ class Scheduler:
         return min(now + _CHECK_EVENTS_SECONDS, scan_due, *listings)
 
     def _new_hints(self) -> Hints:
-        return Hints(self.watch.path, self._repository.path, self._clock, self._wake, self._tracker)
+        return Hints(self.watch.path, self._repository.path, self._clock, self._wake, self._search)
 
     def _check_events(self) -> None:
         """Restart the events if that may help, and scan soon if some were missed."""
@@ -309,9 +309,9 @@ class Scheduler:
 
     def _listen_for_writes(self, directory: RunDirectory) -> None:
         for folder in directory.view.folders:
-            if self._tracker and folder.files:
+            if self._search and folder.files:
                 written = max(status.st_ctime for status in folder.files.values())
-                self._tracker.note_folder(folder.path, written)
+                self._search.note_folder(folder.path, written)
 
     def _hand_over(self, recovery: Pass, visit: Visit, state: DirectoryState) -> None:
         path = visit.directory.path

@@ -7,7 +7,6 @@ import functools
 import logging
 import math
 import os
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -16,15 +15,14 @@ from typing import NamedTuple
 from runstow.store.errors import RunstowError, describe
 from runstow.store.repository import Repository
 from runstow.store.system import disk, processes
-from runstow.store.system.open_files import is_being_written
 from runstow.store.system.paths import is_within, upwards
 from runstow.store.system.processes import Process
-from runstow.watcher.agent import followed_job, sightings
+from runstow.watcher.agent import followed_job
 from runstow.watcher.agent.followed_job import FollowedJob, Writes
 from runstow.watcher.agent.own_lineage import OwnLineage
 from runstow.watcher.agent.selector import Selector
 from runstow.watcher.agent.sightings import Sighting
-from runstow.watcher.agent.write_alarms import WriteAlarms
+from runstow.watcher.agent.writer_search import WriterSearch
 from runstow.watcher.layouts import roles
 from runstow.watcher.layouts.folders import is_own
 from runstow.watcher.recovery import jobs
@@ -35,17 +33,8 @@ from runstow.watcher.settings import Watch, matches
 
 log = logging.getLogger("runstow")
 
-_MAX_NEWS = 1000
 _MAX_PIDFDS = 500
-_SET_ALARM_AGAIN_SECONDS = 0.05
 _RECORD_EVERY_SECONDS = 5
-# A survey of all open files follows each change, within this share of one core.
-_SURVEY_SHARE = 0.005
-_LEAST_SECONDS_BETWEEN_SURVEYS = 0.5
-_SURVEY_EVERY_SECONDS = 60
-# Searching for a file's writer may take this share, and this many seconds at a stretch.
-_SEARCH_SHARE = 0.01
-_SEARCH_BURST_SECONDS = 0.5
 
 
 class JobEnd(NamedTuple):
@@ -58,7 +47,7 @@ class JobEnd(NamedTuple):
 class Tracker:
     """Follows the jobs that write in `watches`, and tells `on_end` of each end.
 
-    Any thread may call `note_created` and `note_folder`.
+    Other threads tell `search` of what they see.
     """
 
     def __init__(
@@ -76,48 +65,27 @@ class Tracker:
         self._records = JobRecords(repository)
         self._lineage = OwnLineage()
         self._jobs: dict[int, FollowedJob] = {}  # by their leaders' pids
-        self._written: deque[str] = deque(maxlen=_MAX_NEWS)
-        self._folders: deque[tuple[str, float]] = deque()
-        self._alarms = WriteAlarms()
-        selector.register(self._alarms.fileno(), self._take_alarms)
+        self.search = WriterSearch(self._clock, selector, self._is_watched)
 
         # Times are on the monotonic clock.
-        self._alarms_to_set: deque[tuple[float, str]] = deque()
         self._ends_to_tell: deque[tuple[float, JobEnd]] = deque()
         self._unrecorded: set[FollowedJob] = set()
         self._record_due = math.inf
-        self._surveyed_at = -math.inf
-        self._survey_not_before = 0.0
-        self._has_changes = False  # since the last survey
-        self._search_not_before = 0.0
         self._take_up_recorded_jobs()
-
-    def note_created(self, path: str) -> None:
-        self._written.append(path)
-        self._selector.wake()
-
-    def note_folder(self, folder: str, written: float) -> None:
-        """Listen for writes in a folder, which was last written to at that time."""
-        self._folders.append((folder, written))
-        self._has_changes = True
-        self._selector.wake()
 
     def step(self) -> float:
         """Do what is due, and return the monotonic time at which to call again."""
         self._identify_writers()
+        self.search.set_alarms()
+        self._add_all(self.search.survey_if_due())
         now = self._clock.monotonic()
-        while self._folders:
-            self._alarms.set(*self._folders.popleft())
-        while self._alarms_to_set and self._alarms_to_set[0][0] <= now:
-            self._alarms.set(self._alarms_to_set.popleft()[1], self._clock.now())
-        if now >= self._survey_due():
-            self._survey(now)
         if now >= self._record_due:
             self._record_all()
         while self._ends_to_tell and self._ends_to_tell[0][0] <= now:
-            self._on_end(self._ends_to_tell.popleft()[1])
-        queued = [queue[0][0] for queue in (self._alarms_to_set, self._ends_to_tell) if queue]
-        return min(self._survey_due(), self._record_due, *queued)
+            _, end = self._ends_to_tell.popleft()
+            self._on_end(end)
+        end_due = self._ends_to_tell[0][0] if self._ends_to_tell else math.inf
+        return min(self.search.due, self._record_due, end_due)
 
     def close(self) -> None:
         self._record_all()
@@ -125,29 +93,18 @@ class Tracker:
             self._on_end(end)
         for job in self._jobs.values():
             job.close()
-        self._selector.unregister(self._alarms.fileno())
-        self._alarms.close()
+        self.search.close()
 
     # Who writes.
 
-    def _take_alarms(self) -> None:
-        due = self._clock.monotonic() + _SET_ALARM_AGAIN_SECONDS
-        for path in self._alarms.take():
-            self._written.append(path)
-            self._alarms_to_set.append((due, os.path.dirname(path)))
-
     def _identify_writers(self) -> None:
-        written = dict.fromkeys(self._written.popleft() for _ in range(len(self._written)))
-        paths = [path for path in reversed(written) if self._is_watched(path)]
+        paths = self.search.take_written()
         self._note_saves(paths)
-        # A lease tells in microseconds whether a search could find anyone.
-        unclaimed = {path for path in paths if not self._is_known(path) and is_being_written(path)}
-        if not unclaimed:
-            return
-        members = (member for job in self._jobs.values() for member in job.live_members)
-        known = list(sightings.writers_of(unclaimed, [each.process.pid for each in members]))
-        unclaimed -= {sighting.path for sighting in known}
-        self._add_all(known + self._search(unclaimed))
+        unknown = [path for path in paths if not self._is_known(path)]
+        if unknown:
+            members = (member for job in self._jobs.values() for member in job.live_members)
+            pids = [member.process.pid for member in members]
+            self._add_all(self.search.writers_of(unknown, pids))
 
     def _is_known(self, path: str) -> bool:
         """Whether a writer that still lives was seen with this file. The survey finds any other."""
@@ -155,32 +112,6 @@ class Tracker:
             if any(path in writes.paths for writes in job.writes.values()):
                 return job.has_only_live_writers
         return False
-
-    def _search(self, paths: set[str]) -> list[Sighting]:
-        now = self._clock.monotonic()
-        if not paths or now < self._search_not_before:
-            return []
-        started_cpu = time.thread_time()
-        found = list(sightings.writers_of(paths, sightings.youngest_first()))
-        earliest = now - _SEARCH_BURST_SECONDS / _SEARCH_SHARE
-        pause_seconds = (time.thread_time() - started_cpu) / _SEARCH_SHARE
-        self._search_not_before = max(self._search_not_before, earliest) + pause_seconds
-        return found
-
-    def _survey_due(self) -> float:
-        if self._has_changes:
-            return self._survey_not_before
-        return max(self._survey_not_before, self._surveyed_at + _SURVEY_EVERY_SECONDS)
-
-    def _survey(self, now: float) -> None:
-        """Find the jobs that keep a file open, but have not written to it under our eyes."""
-        self._has_changes = False
-        started_cpu = time.thread_time()
-        found = list(sightings.all_writers(self._is_watched))
-        pause_seconds = (time.thread_time() - started_cpu) / _SURVEY_SHARE
-        self._surveyed_at = now
-        self._survey_not_before = now + max(_LEAST_SECONDS_BETWEEN_SURVEYS, pause_seconds)
-        self._add_all(found)
 
     def _note_saves(self, paths: list[str]) -> None:
         saves = [path for path in paths if not roles.is_log(os.path.basename(path))]
