@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 def status(everything: bool, metrics: bool, as_json: bool) -> None:
     """Show the agent, each run and its job, and what needs attention."""
     from runstow.cli.status_runs import RunPrinter
+    from runstow.watcher.agent.service import require_store_for_status
     from runstow.watcher.agent.status import status as gather
 
     repository = options.repository()
+    require_store_for_status(repository)
     state = gather(repository)
     if metrics:
         from runstow.watcher.agent.metrics import render

@@ -12,6 +12,7 @@ from importlib import resources
 from typing import NamedTuple
 
 from runstow.store.errors import InputError, NotFoundError, RunstowError
+from runstow.store.repository import Repository
 from runstow.store.system import disk
 from runstow.store.system.text import shell_word
 from runstow.watcher import watches
@@ -100,12 +101,18 @@ def _own_account() -> Account:
     return account
 
 
+def _require_root(request: Request, verb: str) -> None:
+    if request.is_system and not request.prefix and os.geteuid() != 0:
+        raise SetupError(f"only root can {verb} the system unit; run this command with sudo")
+
+
 def install(request: Request, folders: list[str], store: str | None, *, is_named: bool) -> Done:
     """Write a unit and a configuration, unless the agent could not work.
 
     `store` is the installer's, if that is not the default one. Unless it `is_named` on the command
     line, another user's agent gets it only if it is that user's too.
     """
+    _require_root(request, "install")
     new = [watches.parse(folder) for folder in folders]
     paths = [watch.path for watch in new]
     for path in paths:
@@ -161,6 +168,7 @@ def _commands_to_start(service: _Service) -> list[str]:
 
 def uninstall(request: Request) -> Done:
     """Disable the service and remove its unit. The configuration is only renamed."""
+    _require_root(request, "uninstall")
     account = _installed_account(request) if request.is_system else _own_account()
     service = _Service(account, request.prefix)
     has_config = os.path.lexists(service.config)
@@ -186,6 +194,25 @@ def uninstall(request: Request) -> Done:
     left += [f"left {path}" for path in (credentials, drop_ins) if os.path.lexists(path)]
     commands = [service.systemctl("stop", service.name), service.systemctl("daemon-reload")]
     return Done(actions + left, [], commands)
+
+
+def require_store_for_status(repository: Repository, prefix: str = "") -> None:
+    """Whoever installed an agent with sudo has no store; tell them how to see the agent's."""
+    if repository.exists() or not os.access(prefix + _SYSTEM_CONFIGS, os.R_OK):
+        return
+    commands = []
+    for user in _installed_users(prefix):
+        with suppress(OSError, RunstowError):
+            service = _Service(checks.account_named(user), prefix)
+            store = service.load().store or service.default_store
+            if os.path.realpath(store) == repository.path:
+                return
+            words = ["runstow", "status", "--store", store]
+            if service.account.uid != os.geteuid():
+                words = ["sudo", "-u", user, *words]
+            commands.append(" ".join(map(shell_word, words)))
+    if commands:
+        raise SetupError(f"no store at {repository.path}; to see an agent's, run", commands)
 
 
 def _installed_users(prefix: str) -> list[str]:

@@ -10,7 +10,8 @@ import pytest
 from helpers import cli, put, write
 
 from runstow.store import Store
-from runstow.watcher.agent import config, service_checks
+from runstow.store.repository import Repository
+from runstow.watcher.agent import config, service, service_checks
 from runstow.watcher.agent.service_checks import SetupError
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as other users")
@@ -139,3 +140,27 @@ def test_uninstalling_keeps_the_store_and_the_unit_that_others_need(top):
     assert credentials.exists() and Path(f"store-{ADA}").exists()
     assert config.load(f"image/etc/runstow/{ADA}.toml.old").watches[0].name == ADA
     assert "no agent is installed" in cli(*uninstall, code=1).err
+
+
+def test_status_without_a_store_names_the_agents(top):
+    absent = Repository(str(top / "absent"))
+    service.require_store_for_status(absent, "image")
+    store = _folder("a store", ADA)
+    _install(_folder("runs", ADA), "--store", store)
+    with pytest.raises(SetupError) as refusal:
+        service.require_store_for_status(absent, "image")
+    assert refusal.value.commands == [f"sudo -u {ADA} runstow status --store '{store}'"]
+    # An agent that has not started yet has no other store to point to.
+    service.require_store_for_status(Repository(str(store)), "image")
+
+
+def test_another_user_is_told_that_the_system_unit_needs_root(top):
+    request = service.Request(is_system=True)
+    os.seteuid(pwd.getpwnam(BOB).pw_uid)
+    try:
+        with pytest.raises(SetupError, match=r"only root can install .* sudo"):
+            service.install(request, ["runs"], None, is_named=False)
+        with pytest.raises(SetupError, match=r"only root can uninstall .* sudo"):
+            service.uninstall(request)
+    finally:
+        os.seteuid(0)
