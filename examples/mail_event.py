@@ -11,7 +11,7 @@ import smtplib
 import ssl
 import sys
 from email.message import EmailMessage
-from email.utils import formatdate
+from email.utils import formatdate, make_msgid
 
 
 def main(address: str, server: str = "localhost") -> None:
@@ -20,6 +20,7 @@ def main(address: str, server: str = "localhost") -> None:
     message["From"] = address
     message["To"] = address
     message["Date"] = formatdate(event["time"])
+    message["Message-ID"] = make_msgid(domain=event["host"])  # Some servers refuse mail without.
     message["Subject"] = f"[runstow on {event['host']}] {event['text'][:150]}"
     message.set_content(f"{event['text']}\n\n{json.dumps(event, indent=2)}")
 

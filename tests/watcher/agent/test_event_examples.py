@@ -63,4 +63,5 @@ def test_the_mail_has_the_event_in_its_subject():
         hook.run((program, _MAIL[1], server.place), _EVENT, 60, threading.Event())
     message = email.message_from_bytes(server.received, policy=email.policy.default)
     assert message["To"] == _MAIL[1]
+    assert message["Message-ID"].endswith("@node7>")
     assert message["Subject"] == "[runstow on node7] runs/größe: the job died"
