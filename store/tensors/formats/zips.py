@@ -6,6 +6,7 @@ of a member's bytes, limits on what a file may claim, and notice of the data aro
 
 import io
 import struct
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -241,6 +242,7 @@ class _CompressedMember:
 @contextmanager
 def _as_format_errors() -> Iterator[None]:
     """Turn whatever zipfile raises on a malformed zip into a FormatError."""
+    outer = sys.exception()  # A caller may be in the middle of handling an error of its own.
     try:
         yield
     except (FormatError, UnsupportedError):
@@ -258,4 +260,8 @@ def _as_format_errors() -> Iterator[None]:
         # An error with an errno is a failure of the system, and says nothing about the file.
         if isinstance(error, OSError) and error.errno:
             raise
+        # zipfile turns one in its search for the end record into "File is not a zip file".
+        hidden = error.__context__
+        if isinstance(hidden, OSError) and hidden.errno and hidden is not outer:
+            raise hidden from None
         raise FormatError(f"it is not a whole zip ({str(error)[:80]})") from None

@@ -1,6 +1,7 @@
 """A file of any name is known by its first bytes, and is damaged only if it really is."""
 
 import bz2
+import errno
 import gzip
 import io
 import lzma
@@ -16,6 +17,7 @@ import scenes
 from helpers import write
 
 from runstow.store.errors import FormatError, UnsupportedError
+from runstow.store.system.source import open_file
 from runstow.store.tensors.formats import detect, distcp, picklewalk
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -212,3 +214,28 @@ def test_distributed_checkpoints(torch, tmp_path):
     assert verdict("__0_0.distcp", shard[: len(shard) // 2]) == "damaged"
     ones = np.ones(9, "f4").tobytes()
     assert "CRC" in detect.damage(str(write("__0_0.distcp", shard.replace(ones, bytes(36), 1))))
+
+
+def test_a_failed_read_of_a_zip_is_no_damage(monkeypatch):
+    np.savez("whole.npz", keys=np.arange(700))
+    with open_file("whole.npz") as source:
+        kind = type(source)
+    read = kind.read
+    reads = []
+
+    def failing_read(source, offset, size):
+        reads.append(offset)
+        if len(reads) == failing:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return read(source, offset, size)
+
+    monkeypatch.setattr(kind, "read", failing_read)
+    failing = 0
+    assert detect.damage("whole.npz") is None
+    total = len(reads)
+    assert total > 3
+    while failing < total:
+        failing += 1
+        reads.clear()
+        with pytest.raises(OSError, match="Input/output error"):
+            detect.damage("whole.npz")
