@@ -213,13 +213,19 @@ def _without_bystanders(jobs: list[Job]) -> list[Job]:
 def _is_main(job: Job) -> bool:
     if job["is_supervised"]:
         return True
-    return any(map(_is_result, map(os.path.basename, job["paths"])))
+    return any(map(_is_result, job["paths"]))
 
 
-def _is_result(name: str) -> bool:
+def _is_result(path: str) -> bool:
+    """A job that dies in its first save may have been seen with nothing but that save's temp."""
+    folder, name = os.path.split(path)
     if name.endswith((".jsonl", ".csv")) or name.startswith(roles.TENSORBOARD_PREFIX):
         return True
-    return is_tensor_name(name) or checkpoint_names.is_checkpoint_file(name)
+    if is_tensor_name(name) or checkpoint_names.is_checkpoint_file(name) or roles.is_temp(name):
+        return True
+    parent, folder_name = os.path.split(folder)
+    step = checkpoint_names.step_of_folder(folder_name, os.path.basename(parent), ())
+    return step is not None and not roles.is_log(name)
 
 
 def _weight(job: Job) -> tuple[bool, bool, float]:

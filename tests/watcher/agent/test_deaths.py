@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 
+import job_records
 import pytest
 import scenes
 from helpers import agent, cli, contents, left, recover, repository, wait_for, write
@@ -290,3 +291,15 @@ def test_a_death_and_its_repair_are_told(run, half, start):
         wait_for(lambda: events.read_text().count("\n") == 2)
     told = {event["event"]: event for event in map(json.loads, events.read_text().splitlines())}
     assert told.keys() == {"died", "repaired"} and told["died"]["why"] == "killed by SIGKILL"
+
+
+@pytest.mark.parametrize("name", [".tmpAb3xYz", "tokenizer.json"])
+def test_a_job_that_was_seen_only_with_a_small_part_of_its_save_is_no_bystander(
+    run, half, start, name
+):
+    job_records.record(run, "finished")
+    with watching(run):
+        job = start(*writer(half / name))
+        wait_for_state(run, "running")
+        job.kill()
+        wait_for(lambda: not half.exists())
