@@ -108,12 +108,15 @@ def installed() -> tuple[Plugin, ...]:
 
 @functools.cache
 def _load() -> tuple[Plugin, ...]:
-    try:
-        entry_points = sorted(metadata.entry_points(group=GROUP), key=lambda each: each.name)
-    except Exception as error:  # Any package's malformed metadata can raise, and of any kind.
-        log.warning("the installed layouts can't be listed: %s", describe(error))
-        return ()
-    return tuple(Plugin(entry_point) for entry_point in entry_points)
+    # By package and name, as a package may be on the path twice.
+    found: dict[tuple[str, str], metadata.EntryPoint] = {}
+    for package in metadata.distributions():
+        try:
+            for entry_point in package.entry_points.select(group=GROUP):
+                found.setdefault((entry_point.name, package.name), entry_point)
+        except Exception as error:  # Malformed metadata can raise, and of any kind.
+            log.warning("the layouts of %s can't be listed: %s", package.name, describe(error))
+    return tuple(Plugin(found[key]) for key in sorted(found))
 
 
 def _is_due_to(directory: PluginDirectory, error: BaseException) -> bool:

@@ -248,3 +248,11 @@ def test_commands_that_only_read_the_store_load_no_layout(site, store):
         imports = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         assert "runstow.store" in imports and "runstow.watcher.layouts" not in imports
     assert not os.path.exists("loaded")
+
+
+def test_malformed_metadata_disables_only_its_own_package(site, caplog):
+    site.install("sound", HEAD)
+    write(site.path / "bad-1.0.dist-info/METADATA", "Name: bad\nVersion: 1.0\n")
+    write(site.path / "bad-1.0.dist-info/entry_points.txt", "[runstow.layouts]\nbroken line\n")
+    assert [plugin.name for plugin in plugins.installed()] == ["sound"]
+    assert "the layouts of bad can't be listed" in caplog.text
