@@ -20,8 +20,8 @@ def recover_unchanged(run):
     return outcomes
 
 
-def record_death(run, path):
+def record_death(run, path, started=None, seconds_later=0):
     """Record, as an agent would, that the job of `run` has just been killed as it wrote `path`."""
-    job = jobs.new_job("train", 2, time.time() - 60)
-    job |= {"state": "died", "ended": time.time(), "paths": [str(path)]}
+    job = jobs.new_job("train", 2, started or time.time() - 60)
+    job |= {"state": "died", "ended": time.time() + seconds_later, "paths": [str(path)]}
     jobs.JobRecords(repository()).write(str(run), run.name, job)

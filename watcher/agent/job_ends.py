@@ -13,10 +13,10 @@ from runstow.watcher.recovery.jobs import JobState
 _DISMISSALS = (-signal.SIGTERM, -signal.SIGPIPE)
 _CRASHES = (-signal.SIGKILL, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT)
 # Events about a process's last writes come a little after its end.
-_EVENT_DELAY_SECONDS = 0.5
+EVENT_DELAY_SECONDS = 0.5
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     """A process of a job."""
 
@@ -62,7 +62,7 @@ def _has_failed(member: Member, members: list[Member], last_save: float) -> bool
         return True
     if not member.is_writer and member.status not in _CRASHES:
         return False
-    if last_save > (member.ended or 0) + _EVENT_DELAY_SECONDS:
+    if last_save > (member.ended or 0) + EVENT_DELAY_SECONDS:
         return False
     parent = next((each for each in members if each.process.pid == member.process.parent), None)
     if parent is None or parent.status:

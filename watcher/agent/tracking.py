@@ -19,6 +19,7 @@ from runstow.store.system.paths import is_within, upwards
 from runstow.store.system.processes import Process
 from runstow.watcher.agent import followed_job
 from runstow.watcher.agent.followed_job import FollowedJob, Writes
+from runstow.watcher.agent.job_ends import Member
 from runstow.watcher.agent.own_lineage import OwnLineage
 from runstow.watcher.agent.selector import Selector
 from runstow.watcher.agent.sightings import Sighting
@@ -99,7 +100,7 @@ class Tracker:
 
     def _identify_writers(self) -> None:
         paths = self.search.take_written()
-        self._note_saves(paths)
+        self._note_writes(paths)
         unknown = [path for path in paths if not self._is_known(path)]
         if unknown:
             members = (member for job in self._jobs.values() for member in job.live_members)
@@ -113,12 +114,16 @@ class Tracker:
                 return job.has_only_live_writers
         return False
 
-    def _note_saves(self, paths: list[str]) -> None:
+    def _note_writes(self, paths: list[str]) -> None:
+        now = self._clock.now()
         saves = [path for path in paths if not roles.is_log(os.path.basename(path))]
-        folders = {folder for path in saves for folder in upwards(path)}
-        for job in self._jobs.values() if folders else ():
-            for run_path in folders & job.writes.keys():
-                job.writes[run_path].last_save = self._clock.now()
+        written_in = {folder for path in paths for folder in upwards(path)}
+        saved_in = {folder for path in saves for folder in upwards(path)}
+        for job in self._jobs.values() if paths else ():
+            for run_path in written_in & job.writes.keys():
+                job.writes[run_path].last_write = now
+            for run_path in saved_in & job.writes.keys():
+                job.writes[run_path].last_save = now
 
     def _watch_of(self, path: str) -> Watch | None:
         return next((watch for watch in self._runs if is_within(path, watch.path)), None)
@@ -142,14 +147,24 @@ class Tracker:
 
     def _add(self, writer: Process, path: str) -> None:
         watch = self._watch_of(path)
-        job = self._job_of(writer)
-        if job is None or watch is None:
+        followed = self._follow(writer)
+        if followed is None or watch is None:
             return
+        job, member = followed
         run = self._runs[watch].around(os.path.dirname(path))
         writes = job.writes.get(run.path)
         if writes is None:
+            now = self._clock.now()
             writes = Writes(run, jobs.new_job("", writer.pid, writer.started))
-            job.writes[run.path] = writes
+            writes.first_seen = writes.last_write = now
+            if not roles.is_log(os.path.basename(path)):
+                writes.last_save = now
+            self._regroup(job)
+            for left in job.leave_runs_before(writes, member):
+                self._write(left.run, left.record)
+                self._tell_soon(JobEnd(left.run, left.record))
+            writes = job.writes.setdefault(run.path, writes)
+        writes.add_writer(member)
         is_new_folder = os.path.dirname(path) not in map(os.path.dirname, writes.paths)
         writes.add(path)
         if is_new_folder:
@@ -157,7 +172,24 @@ class Tracker:
         else:
             self._record_soon(job)
 
-    def _job_of(self, writer: Process) -> FollowedJob | None:
+    def _regroup(self, job: FollowedJob) -> None:
+        """A folder is taken for a run of its own until the run around it has its first save."""
+        for inner in [each for each in job.writes.values() if each.run.scope == "folder"]:
+            watch = self._watch_of(inner.run.path)
+            if watch is None:
+                continue
+            run = Runs(self._repository, watch, "").around(inner.run.path)
+            if run.path == inner.run.path:
+                inner.run = run
+                continue
+            del job.writes[inner.run.path]
+            with suppress(OSError, RunstowError):
+                self._records.remove(inner.run.path, inner.record["id"])
+            inner.run = run
+            if job.writes.setdefault(run.path, inner) is not inner:
+                job.writes[run.path].take_in(inner)
+
+    def _follow(self, writer: Process) -> tuple[FollowedJob, Member] | None:
         """The job of a process, which now counts as one of its writers."""
         leader_pid = self._lineage.leader_of(writer)
         job = self._jobs.get(leader_pid)
@@ -168,10 +200,11 @@ class Tracker:
             job = FollowedJob(
                 find_members, leader_pid, self._selector, self._clock, self._on_process_end
             )
-        if not job.add_writer(writer):
+        member = job.add_writer(writer)
+        if member is None:
             return None
         self._jobs[leader_pid] = job
-        return job
+        return job, member
 
     # Their ends.
 
@@ -180,11 +213,14 @@ class Tracker:
             self._record(job)
             return
         self._jobs = {pid: other for pid, other in self._jobs.items() if other is not job}
+        self._regroup(job)
         self._record(job)
         for writes in job.writes.values():
             self._tell_soon(JobEnd(writes.run, writes.record))
 
     def _tell_soon(self, end: JobEnd) -> None:
+        if self._records.is_bystander(end.run.path, end.job):
+            end = JobEnd(end.run, end.job | {"state": "ended"})
         self._ends_to_tell.append((self._clock.monotonic() + SECONDS_AFTER_DEATH, end))
 
     # The records.
@@ -236,9 +272,10 @@ class Tracker:
     def _follow_again(self, run: Run, record: Job) -> None:
         live = [pid for pid, start in record["processes"] if processes.is_alive(pid, start)]
         writer = processes.process(record["pid"] if record["pid"] in live else min(live, default=0))
-        job = self._job_of(writer) if writer else None
-        if job:
-            job.writes[run.path] = Writes(run, record, dict.fromkeys(record["paths"]))
+        followed = self._follow(writer) if writer else None
+        if followed:
+            job, member = followed
+            job.writes[run.path] = Writes(run, record, dict.fromkeys(record["paths"]), [member])
 
 
 def _last_change_of(paths: list[str]) -> float | None:

@@ -9,7 +9,11 @@ from collections.abc import Callable, Iterable
 
 from runstow.store.repairs.file_states import existing_state_of
 from runstow.store.repository import checkpoint_names
+from runstow.store.system import disk
+from runstow.store.system.source import open_file
 from runstow.store.system.text import count
+from runstow.store.tensors.formats import detect
+from runstow.store.tensors.formats.tensor import Contents
 from runstow.watcher.layouts import roles
 from runstow.watcher.layouts.findings import Action, Finding, SetAside, Write
 from runstow.watcher.layouts.past import StoredFile
@@ -35,6 +39,11 @@ def torn_file(view: View, path: str, problem: str, refs: list[str]) -> Finding |
     # A name without a step may have been overwritten, so there only a death shows a first save.
     if (has_step or view.has_job_died_in(path)) and _is_first_save(view, path, refs):
         return set_aside(path, f"is the run's first save, and is torn ({problem})")
+    parts = _parts_of_a_first_save(view, path)
+    if parts:
+        finding = set_aside(path, f"is torn ({problem}), with the rest of the run's first save")
+        finding.actions = [SetAside(part) for part in parts]
+        return finding
     summary = f"is damaged, and no whole version of it is stored: {problem}"
     blocks_resume = all(step < 0 for step in _distances_to_whole_ones(view, path))
     return Finding("damaged-file", path, summary, blocks_resume=blocks_resume, transient=True)
@@ -110,6 +119,25 @@ def _is_first_save(view: View, path: str, refs: list[str]) -> bool:
 
 
 # A save of several files.
+
+
+def _parts_of_a_first_save(view: View, path: str) -> list[str]:
+    """The files of a save in whose last file the job died, if each was written only once."""
+    folder, name = os.path.split(path)
+    names = _parts_of_its_save(view, folder)
+    death = view.death_in(path)
+    if name not in names or death is None:
+        return []
+    paths = [f"{folder}/{each}" for each in sorted(names)]
+    for other in set(paths) - {path}:
+        born_ns = disk.birth_ns(other)
+        written_ns = view.files[other].st_mtime_ns
+        if not death.job_started < born_ns / 1e9 or written_ns > disk.birth_ns(path):
+            return []
+        versions = view.past.of_file(other, [view.watch.ref(other)])
+        if any(born_ns <= version.mtime_ns < written_ns for version in versions):
+            return []
+    return paths if len(paths) > 1 else []
 
 
 def overwrite_problem(
@@ -207,5 +235,16 @@ def _has_training_state(view: View, version: StoredFile) -> bool:
     contents = view.stored_contents(version.hash)
     if contents is None or contents.format != "torch":
         return False
+    return any(key in _COUNTERS or key.startswith("optim") for key in _keys_in(contents))
+
+
+def has_optimizer_state(path: str) -> bool:
+    """Whether a file has an optimizer's state among its keys."""
+    with open_file(path) as source:
+        contents = detect.read_if_sound(source)
+    return contents is not None and any(key.startswith("optim") for key in _keys_in(contents))
+
+
+def _keys_in(contents: Contents) -> list[str]:
     keys = [*contents.fields, *contents.opaque, *(tensor.name for tensor in contents.tensors)]
-    return any(key in _COUNTERS or key.startswith("optim") for key in map(str, keys))
+    return list(map(str, keys))

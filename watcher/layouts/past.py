@@ -3,7 +3,8 @@
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import NamedTuple
 
 from runstow.store.errors import DamageError, NotFoundError
@@ -22,10 +23,24 @@ class StoredFile(NamedTuple):
     mtime_ns: int
 
 
+class Death(NamedTuple):
+    """The death of a job that was writing a file or a folder."""
+
+    job_started: float  # in seconds since 1970
+    is_sudden: bool  # it wrote there in its last moments, and did not hang or go on to other work
+
+
 class Past:
     """The stored versions of the files in one run."""
 
-    def __init__(self, repository: Repository, run_path: str, run_name: str) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        run_path: str,
+        run_name: str,
+        death_in: Callable[[str], Death | None],
+    ) -> None:
+        self._death_in = death_in
         self._repository = repository
         self._run_path = run_path
         self._run_name = run_name
@@ -81,7 +96,28 @@ class Past:
             return None
         return self._repository.open().base_of(self._run_name, self._run_path)
 
+    @functools.cached_property
+    def _emptied_at(self) -> float:
+        """When the dead job started, if all the run's files had been deleted by then. Else 0.
+
+        A run of one file doesn't count, as a job may delete that before each save.
+        """
+        death = self._death_in(self._run_path)
+        if death is None:
+            return 0
+        started = death.job_started
+        earlier = (each for when, each in self._stored() if when.timestamp() < started)
+        files = [path for path, item in next(earlier, {}).items() if item.node.kind == "file"]
+        present = filter(os.path.lexists, (f"{self._run_path}/{path}" for path in files))
+        is_emptied = len(files) > 1 and all(disk.birth_ns(path) / 1e9 > started for path in present)
+        return started if is_emptied else 0
+
     def _listings(self) -> Iterator[Listing]:
+        since_ns = self._emptied_at * 1e9
+        for _, listing in self._stored():
+            yield {path: item for path, item in listing.items() if (item.mtime_ns or 0) >= since_ns}
+
+    def _stored(self) -> Iterator[tuple[datetime, Listing]]:
         base = self._base
         if base is None:
             return
@@ -90,7 +126,7 @@ class Past:
         own = (each for each in since_base if each.experiment == base.experiment)
         for snapshot in itertools.islice(own, _SNAPSHOTS_TO_READ):
             try:
-                yield self._repository.listing(snapshot)
+                yield snapshot.move.time, self._repository.listing(snapshot)
             except (NotFoundError, DamageError):
                 continue
 
@@ -98,7 +134,7 @@ class Past:
         """What this node stored from this very directory, and not from one that had its path."""
         if not self._repository.exists():
             return
-        born = disk.birth_ns(self._run_path) / 1e9
+        born = max(disk.birth_ns(self._run_path) / 1e9, self._emptied_at)
         for name in refs:
             ref = self._repository.open().ref(name)
             for entry in ref.moves():

@@ -14,6 +14,8 @@ from runstow.store.tensors.formats.names import (
 LOG_SUFFIXES = (".jsonl", ".csv", ".tsv", ".txt", ".log", ".out", ".err")
 TENSORBOARD_PREFIX = "events.out.tfevents."
 _SOURCE_SUFFIXES = (".py", ".sh", ".md", ".yaml", ".yml", ".log", "_config.json")
+_NOTE = re.compile(r".*(?:\.(?:md|rst|txt|py|sh|ipynb|sw[a-p])|~)", re.DOTALL)
+_LOG_WORD = re.compile(r"log|out|err|train|metric|result|progress", re.IGNORECASE)
 _OTHER_LOG = re.compile(r".*\.(?:wandb|ndjson|log\.[0-9]+|[eo][0-9]+)|std(?:out|err)", re.DOTALL)
 _TEMP = re.compile(
     r"""
@@ -109,6 +111,12 @@ def is_log(name: str) -> bool:
     if name.endswith(LOG_SUFFIXES) or name.startswith(TENSORBOARD_PREFIX):
         return True
     return _OTHER_LOG.fullmatch(name) is not None
+
+
+def is_note(name: str) -> bool:
+    """Whether a file is a person's notes or source, or an editor's copy of one."""
+    is_a_log = name.endswith(".txt") and _LOG_WORD.search(name) is not None
+    return _NOTE.fullmatch(name) is not None and not is_a_log
 
 
 def is_temp(name: str) -> bool:

@@ -186,13 +186,21 @@ class _Series:
             return False
         if save.lack is None and self._framework.has_last_file:
             return False
-        if not self._view.has_job_died_in(save.folder.path):
+        death = self._view.death_in(save.folder.path)
+        if death is None:
+            return False
+        if not save.problem and (not death.is_sudden or self._has_optimizer_inside(save)):
             return False
         written_ns = _written_ns(save.folder)
         has_moved_on = any(each.st_mtime_ns > written_ns for each in self._view.files.values())
         if saves.is_another_nodes(save.folder) or (has_moved_on and not save.has_optimizer_state):
             return False
         return self._is_first_save(save)
+
+    def _has_optimizer_inside(self, save: Save) -> bool:
+        """Whether one of its files is a whole checkpoint by itself."""
+        paths = (path for path, _ in save.folder.walk() if self._view.holds_state(path))
+        return any(map(overwrites.has_optimizer_state, paths))
 
     def _finding(self, save: Save) -> Finding:
         view = self._view

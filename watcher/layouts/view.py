@@ -17,6 +17,7 @@ from runstow.store.tensors.formats.tensor import Contents
 from runstow.watcher.layouts.findings import Write
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.memo import Memo
+from runstow.watcher.layouts.past import Death as Death
 from runstow.watcher.layouts.past import Past
 from runstow.watcher.settings import Mode, Watch
 
@@ -49,7 +50,7 @@ class View:
         memo: Memo,
         repository: Repository,
         repair_that_wrote: Callable[[str, os.stat_result], EarlierRepair | None],
-        has_job_died_in: Callable[[str], bool],
+        death_in: Callable[[str], Death | None],
         run_around: Callable[[str], str],
     ) -> None:
         self.path = folder.path
@@ -63,7 +64,7 @@ class View:
         self.job_succeeded = mode.job_succeeded  # `run` has just seen the job exit with 0
         self._repository = repository
         self._repair_that_wrote = repair_that_wrote
-        self._has_job_died_in = has_job_died_in
+        self.death_in = death_in
         self._run_around = run_around
         self._included: set[str] = set()
         self._add(folder)
@@ -76,7 +77,7 @@ class View:
     @functools.cached_property
     def past(self) -> Past:
         """The versions of the run's files that were stored earlier."""
-        return Past(self._repository, self.run_path, self.watch.ref(self.run_path))
+        return Past(self._repository, self.run_path, self.watch.ref(self.run_path), self.death_in)
 
     def include(self, names: set[str]) -> None:
         """Take in the folders among `names`. The engine calls this after each claim."""
@@ -150,7 +151,7 @@ class View:
 
     def has_job_died_in(self, path: str) -> bool:
         """Whether the run's last job was seen to die as it wrote this file or folder."""
-        return self._has_job_died_in(path)
+        return self.death_in(path) is not None
 
     def entries(self, ref: str) -> Iterator[Move]:
         """A ref's history, newest first, without a run's snapshots under the same name."""

@@ -82,7 +82,7 @@ class RunDirectory:
             self.memo,
             context.repository,
             repair_of,
-            JobRecords(context.repository).has_died_in,
+            JobRecords(context.repository).death_in,
             lambda path: context.runs.around(path).path,
         )
         self._let_all_claim()

@@ -12,6 +12,7 @@ from runstow.store.system import disk, processes
 from runstow.store.system.paths import is_within, path_key, upwards
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.layouts import roles
+from runstow.watcher.layouts.view import Death
 
 # "ended" means that the job is gone, and nothing tells how it went.
 JobState = Literal["running", "finished", "died", "ended"]
@@ -99,6 +100,17 @@ class JobRecords:
             jobs = [*ended[-_MAX_ENDED_JOBS:], *live, job]
             self._cache.write(RunJobs(path=run_path, name=run_name, jobs=jobs), path_key(run_path))
 
+    def remove(self, run_path: str, job_id: str) -> None:
+        with self._repository.create().lock("jobs", wait=_MAX_SECONDS_FOR_LOCK):
+            record = self._cache.read(path_key(run_path))
+            if record is None:
+                return
+            record["jobs"] = [job for job in record["jobs"] if job["id"] != job_id]
+            if record["jobs"]:
+                self._cache.write(record, path_key(run_path))
+            else:
+                self._cache.remove(path_key(run_path))
+
     def all(self) -> list[RunJobs]:
         """As they were written. `summary_of` says what holds now."""
         return [record for _, record in self._cache.items()]
@@ -108,7 +120,13 @@ class JobRecords:
         return record["jobs"] if record else []
 
     def _in_folders(self, folders: Iterable[str]) -> list[Job]:
-        return [as_it_is_now(job) for folder in folders for job in self._of_run(folder)]
+        jobs = [as_it_is_now(job) for folder in folders for job in self._of_run(folder)]
+        return [job for job in jobs if job["state"] == "running" or not _has_only_notes(job)]
+
+    def is_bystander(self, run_path: str, job: Job) -> bool:
+        """Whether a job's end says nothing of how its run went."""
+        others = [other for other in self._in_folders([run_path]) if other["id"] != job["id"]]
+        return _has_only_notes(job) or job not in _without_bystanders([*others, job])
 
     def of_unit(self, roots: list[str], folders: Iterable[str]) -> list[Job]:
         """The jobs that were seen writing in `roots`, which have these folders."""
@@ -131,22 +149,23 @@ class JobRecords:
             state, job["command"], job["pid"], job["started"], job["ended"], job["why"]
         )
 
-    def has_died_in(self, path: str) -> bool:
-        """Whether the last job around a file or a folder died as it was writing that."""
+    def death_in(self, path: str) -> Death | None:
+        """The death of the last job around a file or a folder, if it died as it wrote that."""
         jobs = self._in_folders(upwards(path))
-        status = disk.lstat(path)
-        if not jobs or not status or any(job["state"] == "running" for job in jobs):
-            return False
+        if not jobs or any(job["state"] == "running" for job in jobs):
+            return None
         job, _ = how_they_ended(jobs)
         ended = job["ended"]
-        if (
-            job["state"] != "died"
-            or ended is None
-            or not job["started"] <= status.st_ctime <= ended
-        ):
-            return False
-        was_seen_there = any(is_within(seen, path) for seen in job["paths"][-_LAST_PATHS:])
-        return was_seen_there or status.st_ctime > ended - _LAST_MOMENTS_SECONDS
+        if job["state"] != "died" or ended is None:
+            return None
+        seen_there = [seen for seen in job["paths"][-_LAST_PATHS:] if is_within(seen, path)]
+        # A folder's own ctime stays when its files are overwritten.
+        statuses = filter(None, map(disk.lstat, [path, *seen_there]))
+        changed = max((status.st_ctime for status in statuses), default=0)
+        if not job["started"] <= changed <= ended:
+            return None
+        is_sudden = changed > ended - _LAST_MOMENTS_SECONDS
+        return Death(job["started"], is_sudden) if seen_there or is_sudden else None
 
 
 def as_it_is_now(job: Job) -> Job:
@@ -208,6 +227,12 @@ def _without_bystanders(jobs: list[Job]) -> list[Job]:
     main_jobs = [job for job in jobs if _is_main(job)] or jobs
     their_paths = {path for job in main_jobs for path in job["paths"]}
     return [job for job in jobs if job in main_jobs or not their_paths.isdisjoint(job["paths"])]
+
+
+def _has_only_notes(job: Job) -> bool:
+    """Whether it wrote only what people write by hand, and no job does."""
+    names = [os.path.basename(path) for path in job["paths"]]
+    return bool(names) and not _is_main(job) and all(map(roles.is_note, names))
 
 
 def _is_main(job: Job) -> bool:

@@ -303,3 +303,59 @@ def test_a_job_that_was_seen_only_with_a_small_part_of_its_save_is_no_bystander(
         wait_for_state(run, "running")
         job.kill()
         wait_for(lambda: not half.exists())
+
+
+def test_a_killed_editor_is_no_death(run, half, start, caplog):
+    with watching(run):
+        editor = start(*writer(run / "notes.txt"))
+        wait_for_state(run, "running")
+        editor.kill()
+        wait_for(lambda: job_of(run) is None)
+        time.sleep(1.5)
+    assert is_waiting(run) and "died" not in caplog.text
+
+
+def test_each_trainer_of_a_sweep_has_its_own_end(run, start):
+    trials = [run / name for name in "abc"]
+    for trial in trials:
+        scenes.trainer_checkpoint(trial, 5)
+    script = 'for each in a b c; do "$@" "$0/$each/metrics.jsonl" ""; done'
+    with watching(run):
+        sweep = start("sh", "-c", script, str(run), sys.executable, "-c", WRITER)
+        for trial, status in zip(trials, (0, 3, 0), strict=True):
+            assert str(trial) in wait_for_state(trial, "running").command
+            exit_with(sweep, status)
+        assert wait_for_state(trials[1], "died").why == "exit status 3"
+        wait_for_state(trials[2], "finished")
+    assert job_of(trials[0]).state == "finished"
+
+
+def test_a_process_that_went_on_to_another_run_has_not_died_in_the_first(run, start):
+    script = """
+import sys
+for path in sys.argv[1:]:
+    with open(path, "ab", 0) as file:
+        print(flush=True)
+        input()
+"""
+    first, second = (scenes.trainer_checkpoint(run / name, 5).parent for name in "ab")
+    with watching(run):
+        job = start(sys.executable, "-c", script, first / "metrics.jsonl", second / "out.bin")
+        wait_for_state(first, "running")
+        time.sleep(1.1)
+        exit_with(job, 0)
+        wait_for_state(second, "running")
+        job.kill()
+        wait_for_state(second, "died")
+    assert job_of(first).state is None
+
+
+def test_a_death_counts_for_the_run_that_its_log_turned_out_to_be_in(run, start, caplog):
+    logs = write(run / "gpt/lightning_logs/version_0/hparams.yaml", "lr: 1").parent
+    with watching(run):
+        job = start(*writer(logs / "metrics.csv"))
+        wait_for_state(logs, "running")
+        write(run / "gpt/checkpoints/last.ckpt", scenes.torch_bytes({"epoch": 1}))
+        job.kill()
+        wait_for_state(run / "gpt", "died")
+    assert job_of(logs) is None and caplog.text.count("died: ") == 1

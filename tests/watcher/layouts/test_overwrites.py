@@ -2,6 +2,7 @@
 
 import io
 import shutil
+import time
 import zipfile
 
 import numpy as np
@@ -60,7 +61,7 @@ def test_a_live_jobs_open_log_protects_its_checkpoint(run):
 
 def test_without_a_stored_version_no_job_starts(run):
     write(run / "ckpt.pt", _state(1)[:-50])
-    cli("run", run, "--", "touch", "started", code=4)
+    cli("run", run, "--", "touch", "started", code=125)
     assert (run / "ckpt.pt").exists() and not (run.parent / "started").exists()
 
 
@@ -155,3 +156,61 @@ def test_such_a_folder_goes_if_the_job_died_in_its_first_save(run):
     assert not left(recover_dead(run)) and not folder.exists()
     undo(run)
     assert versions(run).keys() == before.keys()
+
+
+def _now():
+    """A time that lies clearly between the files before it and those after."""
+    time.sleep(0.03)
+    now = time.time()
+    time.sleep(0.03)
+    return now
+
+
+@pytest.mark.parametrize("has_new_snapshot", [False, True])
+@pytest.mark.parametrize("deleted", ["*", "ckpt.pt"])
+def test_nothing_is_put_back_into_a_run_that_was_emptied(run, deleted, has_new_snapshot):
+    write(run / "ckpt.pt", _state(100))
+    write(run / "train.log", "old")
+    recover(run)
+    for path in list(run.glob(deleted)):
+        path.unlink()
+    started = _now()
+    write(run / "train.log", "new")
+    path = write(run / "ckpt.pt", _state(1)[:-50])
+    if has_new_snapshot:
+        with open(path, "ab"):
+            recover(run)
+    record_death(run, path, started)
+    assert not left(recover_dead(run))
+    assert contents(run).get("ckpt.pt") == (None if deleted == "*" else _state(100))
+
+
+def test_a_first_save_of_two_files_is_set_aside_whole(run):
+    for _ in range(2):
+        started = _now()
+        write(run / "model.pt", scenes.torch_bytes([started]))
+        recover(run)
+        record_death(run, write(run / "optimizer.pt", _state(1)[:-50]), started)
+        assert not left(recover_dead(run)) and not contents(run)
+
+
+def test_weights_that_were_saved_before_stay_when_the_first_optimizer_is_torn(run):
+    started = _now()
+    for epoch in range(2):
+        write(run / "model.pt", scenes.torch_bytes([epoch]))
+        recover(run)
+    record_death(run, write(run / "optimizer.pt", _state(1)[:-50]), started)
+    assert recover_unchanged(run)
+
+
+@pytest.mark.parametrize(
+    ("state", "seconds_later", "stays"),
+    [({"w": 1}, 0, False), ({"w": 1}, 20, True), ({"optimizer": 1}, 0, True)],
+)
+def test_a_whole_first_folder_goes_only_if_the_job_may_have_died_in_it(
+    run, state, seconds_later, stays
+):
+    path = write(run / "step_100/model.pt", scenes.torch_bytes(state))
+    record_death(run, path, seconds_later=seconds_later)
+    recover_dead(run)
+    assert path.exists() == stays
