@@ -1,5 +1,6 @@
 """Lightning's .ckpt files, and the folders of torch.distributed.checkpoint."""
 
+import job_records
 import pytest
 import scenes
 from aftermath import recover_dead
@@ -14,6 +15,20 @@ def test_lightning_checkpoints_form_a_series(run, store):
     chop(run / "checkpoints/last.ckpt", 30)
     assert "put back step 9" in recover_dead(run)[0].text
     assert [entry.meta["step"] for entry in store.log("run/checkpoints")] == [9, 5]
+
+
+def test_a_last_ckpt_that_a_death_tore_before_it_was_stored_becomes_the_newest_whole_one(run):
+    saves = {step: scenes.torch_bytes({"global_step": step}) for step in (9, 10, 11)}
+    for step, data in saves.items():
+        write(run / f"checkpoints/epoch=0-step={step}.ckpt", data)
+    chop(run / "checkpoints/epoch=0-step=11.ckpt", 30)
+    last = write(run / "checkpoints/last.ckpt", saves[10][:-30])
+    assert [outcome.path for outcome in left(recover(run, writer_gone=True))] == [str(last)]
+
+    job_records.record(run, "died")
+
+    assert not left(recover(run, writer_gone=True))
+    assert last.read_bytes() == saves[10]
 
 
 def test_distributed_checkpoints(run, store, torch):
