@@ -9,6 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
+import job_records
 import numpy as np
 import torch
 import transformers
@@ -66,29 +67,25 @@ def train(run):
 
 
 def trainer(kills):
-    chance, done, repaired, moved = random.Random(0), 0, 0, 0
+    chance, done, repaired, with_one = random.Random(0), 0, 0, 0
     killed(lambda: train("unbroken"))
     wanted = Path("unbroken/checkpoint-8/model.safetensors").read_bytes()
     for attempt in range(10 * kills):
         os.mkdir(run := f"run-{attempt}")
         if not killed(lambda run=run: train(run), chance.randrange(60), chance.choice([0, 0.002])):
             continue
+        with_one += list(Path(run).glob("checkpoint-*")) == [Path(run, "checkpoint-2")]
+        # Only a death tells a first save that was cut short from a model.
+        job_records.record(Path(run).absolute(), "died", name=run)
         outcomes = recover(run, writer_gone=True)
         repaired += any(outcome.state == "repaired" for outcome in outcomes)
-        assert all(o.path.endswith("checkpoint-2") for o in left(outcomes) if o.blocks_resume)
-        # Within the very first save, nothing whole is below it, and it may even pass for a model.
-        first = Path(run, "checkpoint-2")
-        state = first / "trainer_state.json"
-        is_only = list(Path(run).glob("checkpoint-*")) == [first]
-        if is_only and (left(outcomes) or not state.exists()):
-            first.rename(Path(run, "torn"))
-            moved += 1
+        assert not any(outcome.blocks_resume for outcome in left(outcomes))
         if not os.path.isdir(f"{run}/checkpoint-8"):
             killed(lambda run=run: train(run))
         recover(run, writer_gone=True)
         assert Store().resolve(f"{run}/checkpoints//model.safetensors").read_bytes() == wanted
         if (done := done + 1) == kills:
-            return {"kills": done, "repaired": repaired, "first save moved by hand": moved}
+            return {"kills": done, "repaired": repaired, "with one checkpoint": with_one}
     raise AssertionError("the job keeps ending before it is killed")
 
 
