@@ -1,14 +1,12 @@
 """Real frameworks under `run --restore`, on nodes that are wiped after each kill."""
 
 import importlib.util
-import os
-import socket
 import sys
 
 import faults
 import preloading
 import pytest
-from helpers import IS_LONG, SUPPORT, background
+from helpers import IS_LONG, SUPPORT
 from moving_jobs import Kill, MovingJob, random_kills
 
 _JOBS_AND_IMPORTS = {
@@ -35,14 +33,8 @@ def script(request, monkeypatch):
 @pytest.fixture(scope="module")
 def preloader(tmp_path_factory):
     address = tmp_path_factory.mktemp("preloader") / "socket"
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(str(address))
-        listener.listen()
-        command = [sys.executable, preloading.__file__, "serve", str(listener.fileno())]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}
-        with background(*command, pass_fds=[listener.fileno()], env=environment):
-            listener.close()
-            yield address
+    with preloading.serving(address, {"OMP_NUM_THREADS": "1", "JAX_PLATFORMS": "cpu"}):
+        yield address
 
 
 # One worker takes them all, so that torch is imported once.

@@ -2,17 +2,39 @@
 
 A server imports a job once, and forks for each start. The command that stands for the job hands
 the fork all of its descriptors, so the fork has the job's streams and its hold on the run, and the
-command ends as the fork does. All that differs from `python JOB.py` is whose child the job is.
+command ends as the fork does. All that differs from `python JOB.py` is whose child the job is, and
+that it always has a session of its own.
 """
 
 import importlib
 import json
 import os
 import socket
+import subprocess
 import sys
+import tempfile
+from contextlib import contextmanager
 
 _MOST_BYTES = 1 << 20
 _MOST_DESCRIPTORS = 16
+
+
+@contextmanager
+def serving(address, environment):
+    """A server that listens at `address`, and imports the jobs with these further variables."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.bind(str(address))
+        listener.listen()
+        process = subprocess.Popen(
+            [sys.executable, __file__, "serve", str(listener.fileno())],
+            pass_fds=[listener.fileno()],
+            env=os.environ | environment,
+        )
+    try:
+        yield address
+    finally:
+        process.kill()
+        process.wait()
 
 
 def command(address, script, *arguments):
@@ -64,12 +86,14 @@ def _imported(script):
 
 def _be_the_job(job, received, folder, steps, directory, environment, descriptors):
     try:
+        os.setsid()
         for fd, wanted in zip(received, descriptors, strict=True):
             if wanted <= 2:
                 os.dup2(fd, wanted)
         os.chdir(directory)
         os.environ.clear()
         os.environ.update(environment)
+        tempfile.tempdir = None  # An import may have noted the server's.
         job.main(folder, steps)
         sys.stdout.flush()
     except BaseException as error:

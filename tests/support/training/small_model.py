@@ -1,9 +1,11 @@
 """The torch model that several of the jobs train."""
 
+import os
+
 import reporting
 import torch
 
-WIDTH = 256
+WIDTH = int(os.environ.get("TRAINING_WIDTH", 256))
 
 
 def build():
@@ -11,6 +13,10 @@ def build():
     layers = [torch.nn.Linear(WIDTH, WIDTH), torch.nn.Tanh(), torch.nn.Linear(WIDTH, WIDTH)]
     model = torch.nn.Sequential(*layers)
     return model, torch.optim.AdamW(model.parameters(), lr=0.001)
+
+
+def batch_of(seed):
+    return torch.randn(8, WIDTH, generator=torch.Generator().manual_seed(seed))
 
 
 def loss_on(model, batch):

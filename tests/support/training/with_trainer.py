@@ -42,7 +42,8 @@ def _rows(count):
 
 def main(folder, steps):
     set_seed(0)
-    shape = {"n_layer": 1, "n_head": 1, "n_embd": 64, "n_positions": 8, "vocab_size": 32}
+    width = small_model.WIDTH // 4
+    shape = {"n_layer": 1, "n_head": 1, "n_embd": width, "n_positions": 8, "vocab_size": 32}
     model = GPT2LMHeadModel(GPT2Config(bos_token_id=0, eos_token_id=0, **shape))
     arguments = TrainingArguments(
         folder,
