@@ -147,7 +147,8 @@ def test_a_dead_worker_is_mended_beside_a_live_one(run):
     age(run)
     shard_rows(run, worker=1, case=1)
     live = write(run / f"steps/case_000001/.chunk_13.safetensors.tmp.{os.getpid()}", b"half")
-    assert [outcome.state for outcome in left(recover(run, writer_gone=True))] == ["running"]
+    with open(live, "ab"):
+        assert [outcome.state for outcome in left(recover(run, writer_gone=True))] == ["running"]
     assert live.exists() and (run / SHARD).read_bytes() == lines(rows[:2])
 
 
@@ -224,7 +225,7 @@ def test_a_conflict_between_shards_hides_no_torn_tail(run):
 
 def test_a_worker_that_has_moved_on_to_a_new_case_is_alive(run):
     write(run / shard_rows(run)[0]["step_tensor_file"], b"")
-    write(run / f"steps/case_000001/.chunk_00.safetensors.tmp.{os.getpid()}", b"half")
-    assert {outcome.state for outcome in recover(run, writer_gone=True, ingest=False)} == {
-        "running"
-    }
+    temp = write(run / f"steps/case_000001/.chunk_00.safetensors.tmp.{os.getpid()}", b"half")
+    with open(temp, "ab"):
+        outcomes = recover(run, writer_gone=True, ingest=False)
+    assert {outcome.state for outcome in outcomes} == {"running"}
