@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime, timedelta
 
 from runstow.store.errors import InputError, NotFoundError
-from runstow.store.history import meta, records
+from runstow.store.history import meta, times
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
 from runstow.store.system.clock import Clock
-from runstow.store.system.text import CalendarError, parse_duration, shell_word
+from runstow.store.system.text import shell_word
 
 # It is given how many moves an entry lies behind the head, and the entry.
 _Test = Callable[[int, Move], bool]
@@ -39,7 +38,13 @@ def _parse(selector: str, clock: Clock) -> _Test:
     if "=" in selector:
         key, _, text = selector.partition("=")
         return _meta_test(key, text)
-    latest = _parse_time(selector, clock)
+    try:
+        latest = times.parse_time(selector, clock)
+    except times.NotATimeError:
+        raise InputError(
+            f"@{{{selector}}} is not a selector; write it like @{{2}}, @{{step=1200}}, @{{3h ago}}"
+            " or @{2026-01-05 14:00}"
+        ) from None
     return lambda _index, move: bool(move.record["time"] <= latest)
 
 
@@ -57,36 +62,3 @@ def _meta_test(key: str, text: str) -> _Test:
 def _is_equal(one: object, other: object) -> bool:
     """Equality as in JSON, where true is not 1."""
     return one == other and isinstance(one, bool) == isinstance(other, bool)
-
-
-def parse_time(text: str, clock: Clock) -> str:
-    """Like a selector of a time, for an option that takes nothing else."""
-    try:
-        return _parse_time(text, clock)
-    except CalendarError:
-        raise
-    except InputError:
-        raise InputError(
-            f"{text!r} is not a time; write it like '3h ago' or '2026-01-05 14:00'"
-        ) from None
-
-
-def _parse_time(selector: str, clock: Clock) -> str:
-    """The latest time that an entry may have, written as records write it."""
-    try:
-        if selector.endswith("ago"):
-            seconds = parse_duration(selector.removesuffix("ago").strip())
-            moment = datetime.fromtimestamp(clock.now(), UTC) - timedelta(seconds=seconds)
-        else:
-            moment = datetime.fromisoformat(selector)
-            # `log` shows whole seconds, so a time without a fraction covers all of its second.
-            if re.search(r"\d:\d\d:\d\d(?![.,\d])", selector):
-                moment += timedelta(microseconds=999_999)
-        return records.stamp(moment)
-    except CalendarError:
-        raise
-    except (ValueError, OverflowError, OSError):
-        raise InputError(
-            f"@{{{selector}}} is not a selector; write it like @{{2}}, @{{step=1200}}, @{{3h ago}}"
-            " or @{2026-01-05 14:00}"
-        ) from None

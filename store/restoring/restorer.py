@@ -11,7 +11,7 @@ from runstow.store import specs
 from runstow.store.core import objects, opening
 from runstow.store.core.root import Root
 from runstow.store.errors import ExpiredError, InputError, NotFoundError, RunstowError, describe
-from runstow.store.history import refs, restores, selectors, snapshots
+from runstow.store.history import refs, restores, selectors, snapshots, times
 from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.remotes.fetching import Fetcher
@@ -37,7 +37,7 @@ def restore(
     name = layers.joined(ref_name, inner)
     if selector is not None and at is not None:
         raise InputError(f"give @{{{selector}}} or --at, not both")
-    until = "" if at is None else selectors.parse_time(at, root.clock)
+    until = "" if at is None else times.parse_time(at, root.clock)
     restorer = Restorer(root, remote, name)
     try:
         restorer.fetch_refs()
