@@ -26,7 +26,7 @@ _SECTIONS = {
         "status": "status",
         "dismiss": "dismiss",
     },
-    "Look inside": dict.fromkeys(["show", "diff"], "tensors"),
+    "Look inside": {"show": "show", "diff": "diff"},
     "Keep up": {
         **dict.fromkeys(["verify", "du", "gc", "pack", "init"], "upkeep"),
         **dict.fromkeys(["push", "pull", "remote"], "remotes"),

@@ -143,6 +143,10 @@ def value_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def shape(sizes: list[int]) -> str:
+    return "x".join(map(str, sizes)) or "scalar"
+
+
 def pairs(values: dict[str, Any]) -> str:
     """Meta as `key=value` words. Nulls are left out."""
     words = [f"{key}={value_text(value)}" for key, value in values.items() if value is not None]

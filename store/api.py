@@ -131,8 +131,11 @@ class Store:
         node = self._find(spec).node
         if node.type == "tree":
             raise InputError(f"{spec} is a directory; name a file in it as SPEC//path, or use get")
-        self._fetching(lambda: objects.require_whole(self._root, node), node)
+        self._require_whole(node)
         return node
+
+    def _require_whole(self, node: Node) -> None:
+        self._fetching(lambda: objects.require_whole(self._root, node), node)
 
     def cat(self, spec: str, out: BinaryIO) -> None:
         """Write a file's bytes to `out`. If they are damaged, it raises before the last MiB."""
@@ -174,13 +177,14 @@ class Store:
         found = self._find(spec)
         return self._fetching(lambda: show.show(self._root, found, check=check), found.node)
 
-    def diff(self, old: str, new: str) -> list[dict[str, Any]]:
+    def diff(self, old: str, new: str, *, paths_only: bool = False) -> list[dict[str, Any]]:
         """What `diff --json` prints. Equal content gives an empty list."""
-        from runstow.store.tensors import diff
+        from runstow.store.tensors.diff import Differ
 
         one = self._find(old).node
         other = self._find(new).node
-        return self._fetching(lambda: diff.diff(self._root, one, other), one, other)
+        differ = Differ(self._root, self._require_whole, paths_only)
+        return self._fetching(lambda: differ.diff(one, other), one, other)
 
     def tensor(
         self,
@@ -255,7 +259,7 @@ class Store:
             if fields["snapshot"]:
                 fields["source"] = entry.record.get("source")
         fields = {key: value for key, value in fields.items() if value}
-        self._fetching(lambda: objects.require_whole(self._root, node), node)
+        self._require_whole(node)
         with locking.keeping(self._root):
             # It is checked again, because gc may have run before the lock was taken.
             objects.require_whole(self._root, node)

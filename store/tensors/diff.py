@@ -1,115 +1,107 @@
-"""`diff`: the paths that differ between trees, and the tensors that differ between files."""
+"""`diff`: the paths that differ between trees, and what differs inside each file."""
 
-import json
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from runstow.store.core import objects
 from runstow.store.core.root import Root
 from runstow.store.core.trees import MAX_DEPTH, Node
-from runstow.store.errors import InputError
-from runstow.store.history import meta
-from runstow.store.system import threads
-from runstow.store.system.source import Source
-from runstow.store.tensors import values
-from runstow.store.tensors.formats import detect, remainder
-from runstow.store.tensors.formats.tensor import Contents, Tensor
-
-# One line of `diff --json`. Which keys it has depends on what changed.
-Change = dict[str, Any]
+from runstow.store.errors import FormatError, InputError, RunstowError, UnsupportedError
+from runstow.store.tensors import documents, key_diff, tensor_diff
+from runstow.store.tensors.formats import names
+from runstow.store.tensors.key_diff import Change
 
 
-class _File(NamedTuple):
-    """One of the two tensor files that are compared."""
+@dataclass(frozen=True)
+class Differ:
+    """Lists changes. Each has `what` (path, file, tensor, field or key), `name` and `change`."""
 
-    source: Source
-    contents: Contents
+    root: Root
+    # It makes sure that a file is in the store, or raises.
+    fetch: Callable[[Node], None]
+    paths_only: bool = False
 
-
-class _Difference(NamedTuple):
-    """How far two tensors of the same shape are apart."""
-
-    share: float  # The share of the elements that differ.
-    relative: float | None  # |new - old| / |old| over the finite ones; None if not numbers.
-
-
-def diff(root: Root, old: Node, new: Node) -> list[Change]:
-    """List the changes. Each has `what` (path, tensor, field or file), `name` and `change`."""
-    if old.hash == new.hash:
-        return []
-    if old.kind != new.kind:
-        raise InputError("one is a file and the other a directory; name a file in it as SPEC//path")
-    if old.kind == "tree":
-        return list(_path_changes(root, old, new, path=""))
-    whole = {"what": "file", "name": new.name, "old_size": old.size, "new_size": new.size}
-    with objects.open_blob(root, old.hash) as one, objects.open_blob(root, new.hash) as other:
-        before = detect.read_if_sound(one)
-        after = detect.read_if_sound(other)
-        if before is None or after is None:
+    def diff(self, old: Node, new: Node) -> list[Change]:
+        if old.hash == new.hash:
+            return []
+        if old.kind != new.kind:
+            raise InputError(
+                "one is a file and the other a directory; name a file in it as SPEC//path"
+            )
+        if old.kind == "tree":
+            return list(self._path_changes(old, new, path=""))
+        whole = {"what": "file", "name": new.name, "old_size": old.size, "new_size": new.size}
+        if self.paths_only:
             return [whole | {"change": "changed"}]
-        return _file_changes(_File(one, before), _File(other, after), whole)
+        changes = self._tensor_changes(old, new, whole)
+        if changes is not None:
+            return changes
+        return [whole | {"change": "changed"} | self._key_changes(old, new)]
 
+    def _path_changes(self, old: Node | None, new: Node | None, path: str) -> Iterator[Change]:
+        """The changes at `path` and below it. A node is None in a tree that lacks the path."""
+        if old == new:
+            return
+        if path.count("/") > MAX_DEPTH:
+            raise InputError("a tree is nested past the limit")
+        old_children = self._children(old)
+        new_children = self._children(new)
+        # A folder counts as itself only where it is empty.
+        old_leaf = None if old_children else old
+        new_leaf = None if new_children else new
+        are_both_trees = old and new and old.type == new.type == "tree"
+        if path and (old_leaf or new_leaf) and not are_both_trees:
+            yield _leaf_change(path, old_leaf, new_leaf) | self._inside(old_leaf, new_leaf)
+        for name in sorted(old_children.keys() | new_children.keys()):
+            child_path = f"{path}/{name}".removeprefix("/")
+            yield from self._path_changes(
+                old_children.get(name), new_children.get(name), child_path
+            )
 
-def _file_changes(old: _File, new: _File, whole: Change) -> list[Change]:
-    """The changes between two tensor files. `whole` describes the files themselves."""
-    tensor_changes = list(_tensor_changes(old, new))
-    old_fields = meta.to_json(detect.values_of(old.source, old.contents))
-    new_fields = meta.to_json(detect.values_of(new.source, new.contents))
-    changes = [*tensor_changes, *_field_changes(old_fields, new_fields)]
-    # A safetensors header's metadata is part of the container; a pickle's values are not.
-    old_pickled = old_fields if old.contents.format == "torch" else {}
-    new_pickled = new_fields if new.contents.format == "torch" else {}
-    value_changes = [*tensor_changes, *_field_changes(old_pickled, new_pickled)]
-    verdict = _verdict({change["change"] for change in value_changes}, old, new)
-    if verdict:
-        formats = [old.contents.format, new.contents.format]
-        changes.append(whole | {"change": verdict, "formats": formats})
-    return changes
+    def _children(self, node: Node | None) -> dict[str, Node]:
+        if node is None or node.type != "tree":
+            return {}
+        return {child.name: child for child in objects.read_tree(self.root, node.hash)}
 
+    def _inside(self, old: Node | None, new: Node | None) -> dict[str, Any]:
+        """For a path in both trees: the `changes` inside its file, or why it is `unread`."""
+        if self.paths_only or old is None or new is None:
+            return {}
+        if old.kind != "file" or new.kind != "file" or old.hash == new.hash:
+            return {}
+        may_hold_tensors = names.is_state_name(new.name) or names.is_model_name(new.name)
+        if not may_hold_tensors and not documents.is_document_name(new.name):
+            return {}
+        try:
+            self.fetch(old)
+            self.fetch(new)
+            if not may_hold_tensors:
+                return self._key_changes(old, new)
+            changes = self._tensor_changes(old, new, {"what": "file", "name": new.name})
+        except RunstowError as error:
+            return {"unread": str(error)}
+        return {} if changes is None else {"changes": changes}
 
-def _verdict(found: set[str], old: _File, new: _File) -> str | None:
-    """What there is to say of two files as wholes, beyond the kinds of change `found` in them.
+    def _tensor_changes(self, old: Node, new: Node, whole: Change) -> list[Change] | None:
+        with (
+            objects.open_blob(self.root, old.hash) as one,
+            objects.open_blob(self.root, new.hash) as other,
+        ):
+            return tensor_diff.changes(one, other, whole)
 
-    Names and fields are cut short for people to read, so that finding no change proves nothing.
-    "container" needs the proof that all else is equal too.
-    """
-    if remainder.digest_extras(*old) != remainder.digest_extras(*new):
-        return "not compared"
-    if found - {"same", "not compared"}:
-        return None
-    if "not compared" in found:
-        return "not compared"
-    if remainder.are_equal(remainder.read(*old), remainder.read(*new)):
-        return "container"
-    return "not compared"
-
-
-def _path_changes(root: Root, old: Node | None, new: Node | None, path: str) -> Iterator[Change]:
-    """The changes at `path` and below it. A node is None in a tree that lacks the path."""
-    if old == new:
-        return
-    if path.count("/") > MAX_DEPTH:
-        raise InputError("a tree is nested past the limit")
-    old_children = _children(root, old)
-    new_children = _children(root, new)
-    # A folder counts as itself only where it is empty.
-    old_leaf = None if old_children else old
-    new_leaf = None if new_children else new
-    are_both_trees = old and new and old.type == new.type == "tree"
-    if path and (old_leaf or new_leaf) and not are_both_trees:
-        yield _leaf_change(path, old_leaf, new_leaf)
-    for name in sorted(old_children.keys() | new_children.keys()):
-        child_path = f"{path}/{name}".removeprefix("/")
-        yield from _path_changes(root, old_children.get(name), new_children.get(name), child_path)
-
-
-def _children(root: Root, node: Node | None) -> dict[str, Node]:
-    if node is None or node.type != "tree":
-        return {}
-    return {child.name: child for child in objects.read_tree(root, node.hash)}
+    def _key_changes(self, old: Node, new: Node) -> dict[str, Any]:
+        """For two JSON, YAML or TOML files: their `changes`, or why they are `unread`."""
+        if not (documents.is_document_name(old.name) and documents.is_document_name(new.name)):
+            return {}
+        values = []
+        for side, node in (("A", old), ("B", new)):
+            with objects.open_blob(self.root, node.hash) as source:
+                try:
+                    values.append(documents.read(source, node.name))
+                except (FormatError, UnsupportedError) as error:
+                    return {"unread": f"in {side}, {error}"}
+        return {"changes": list(key_diff.changes(*values))}
 
 
 def _leaf_change(path: str, old: Node | None, new: Node | None) -> Change:
@@ -124,119 +116,3 @@ def _leaf_change(path: str, old: Node | None, new: Node | None) -> Change:
         if node is not None:
             change[f"{side}_type"] = f"link to {node.target}" if node.target else node.type
     return change
-
-
-def _tensor_changes(old_file: _File, new_file: _File) -> Iterator[Change]:
-    """A change for each tensor in either file, even if it is "same"."""
-    old_tensors = {tensor.name: tensor for tensor in old_file.contents.tensors}
-    new_tensors = {tensor.name: tensor for tensor in new_file.contents.tensors}
-    formats = (old_file.contents.format, new_file.contents.format)
-    if len(old_tensors) == len(new_tensors) == 1 and "npy" in formats:
-        # An .npy's array has no name, so it matches the other file's only tensor.
-        old_tensors = dict(zip(new_tensors, old_tensors.values(), strict=True))
-
-    def compare(name: str) -> Change:
-        old = old_tensors.get(name)
-        new = new_tensors.get(name)
-        change: Change = {"what": "tensor", "name": name}
-        for side, tensor in (("old", old), ("new", new)):
-            if tensor is not None:
-                change[f"{side}_dtype"] = tensor.dtype
-                change[f"{side}_shape"] = list(tensor.shape)
-        if old is None:
-            return change | {"change": "added"}
-        if new is None:
-            return change | {"change": "removed"}
-        if old.shape != new.shape:
-            return change | {"change": "reshaped"}
-        if not (values.is_readable(old) and values.is_readable(new)):
-            return change | {"change": "not compared"}
-        share, relative = _measure(old_file.source, old, new_file.source, new)
-        if old.dtype != new.dtype:
-            kind = "retyped"
-        elif share:
-            kind = "changed"
-        else:
-            kind = "same"
-        return change | {"change": kind, "share": share, "relative": meta.to_json(relative)}
-
-    return threads.in_parallel(compare, old_tensors | new_tensors, threads.cores())
-
-
-def _measure(old_source: Source, old: Tensor, new_source: Source, new: Tensor) -> _Difference:
-    """Read two tensors side by side, and add up how they differ."""
-    old_reader = values.Reader(old_source, old)
-    new_reader = values.Reader(new_source, new)
-    changed = 0
-    step_squares = 0.0
-    old_squares = 0.0
-    is_numeric = True
-    with np.errstate(all="ignore"):
-        for box in values.boxes(old, new.item_bytes):
-            old_bits = old_reader.bits(box).reshape(-1)
-            new_bits = new_reader.bits(box).reshape(-1)
-            before = values.decode_wide(old_bits, old)
-            after = values.decode_wide(new_bits, new)
-            is_numeric = values.is_numeric(before) and values.is_numeric(after)
-            if old.dtype == new.dtype:
-                changed += int(np.count_nonzero(old_bits != new_bits))
-            elif is_numeric:
-                are_both_nan = np.isnan(before) & np.isnan(after)
-                changed += int(np.count_nonzero((before != after) & ~are_both_nan))
-            else:
-                changed += before.size
-            if is_numeric:
-                box_step_squares, box_old_squares = _squared_norms(before, after)
-                step_squares += box_step_squares
-                old_squares += box_old_squares
-    share = changed / max(1, old.elements)
-    if not is_numeric:
-        return _Difference(share, relative=None)
-    if not old_squares:
-        return _Difference(share, relative=math.inf if step_squares else 0.0)
-    return _Difference(share, relative=math.sqrt(step_squares / old_squares))
-
-
-def _squared_norms(old: np.ndarray, new: np.ndarray) -> tuple[float, float]:
-    """|new - old| and |old|, both squared, over the elements whose difference is finite.
-
-    The first is infinite if an element is finite on one side only.
-    """
-    wide = np.complex128 if "c" in (old.dtype.kind, new.dtype.kind) else np.float64
-    base = old.astype(wide, copy=False)
-    step = new.astype(wide, copy=False) - base
-    step_squares = _sum_of_squares(step)
-    # A finite sum shows that every element is finite, which saves a pass over them.
-    if math.isfinite(step_squares):
-        return step_squares, _sum_of_squares(base)
-    is_finite = np.isfinite(step)
-    if (np.isfinite(old) != np.isfinite(new)).any():
-        step_squares = math.inf
-    else:
-        step_squares = _sum_of_squares(step[is_finite])
-    return step_squares, _sum_of_squares(base[is_finite])
-
-
-def _sum_of_squares(numbers: np.ndarray) -> float:
-    parts = numbers.view(np.float64)
-    # np.dot is avoided, because its threads would compete with ours.
-    return float(np.einsum("i,i", parts, parts))
-
-
-def _as_text(value: Any) -> str:
-    """A value's JSON, which unlike == tells 1 from 1.0 and True, and 0.0 from -0.0."""
-    return json.dumps(value, sort_keys=True)
-
-
-def _field_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
-    for name in old | new:
-        if name not in old:
-            kind = "added"
-        elif name not in new:
-            kind = "removed"
-        elif _as_text(old[name]) != _as_text(new[name]):
-            kind = "changed"
-        else:
-            continue
-        sides = {"old": old.get(name), "new": new.get(name)}
-        yield {"what": "field", "name": name, "change": kind} | sides
