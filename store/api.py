@@ -142,6 +142,16 @@ class Store:
         for block in objects.read_blob(self._root, self._file(spec).hash):
             out.write(block)
 
+    def open(self, spec: str, *, verify: bool = True) -> BinaryIO:
+        """A file's bytes as a seekable, read-only binary file. gc and pack don't disturb it.
+
+        A plain file is hashed first, unless `verify` is false. A packed one is checked by its
+        CRCs as it is read.
+        """
+        from runstow.store.core import reading
+
+        return reading.open_file(self._root, self._file(spec).hash, verify=verify)
+
     def get(self, spec: str, destination: PathLike, *, overwrite: bool = False) -> Path:
         """Make a verified, writable copy. Returns where it is."""
         from runstow.store.core.export import export

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from runstow.store.core import locking, objects, reserve
+from runstow.store.core import locking, objects, reserve, scratch
 from runstow.store.core.names import is_hash
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
@@ -134,11 +134,11 @@ def _copy(root: Root, node: Node, target: str) -> None:
 
 
 def leased(root: Root, grace_seconds: float) -> set[str]:
-    """The hashes that were resolved within the grace period."""
+    """The hashes that were resolved within the grace period, or are open in packed form."""
     since = root.clock.now() - grace_seconds
     if grace_seconds:
         since -= _LEASE_SLACK_SECONDS
-    found = set()
+    found = scratch.held(root)
     for digest in disk.list_names(root.at("views")):
         status = disk.lstat(root.at(f"views/{digest}"))
         if status and status.st_mtime > since:
