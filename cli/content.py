@@ -17,6 +17,12 @@ from runstow.cli.options import command, json_option, ref_argument
 @options.meta_option
 @click.option("--from", "inputs", metavar="SPEC", multiple=True, help="What it was made from.")
 @click.option("--name", help="The file name that resolve gives it.")
+@click.option(
+    "-L",
+    "--follow-links",
+    is_flag=True,
+    help="Store what a directory's symlinks lead to, as for a Hugging Face cache.",
+)
 @json_option
 def put(
     path: str,
@@ -25,6 +31,7 @@ def put(
     meta: tuple[tuple[str, Any], ...],
     inputs: tuple[str, ...],
     name: str | None,
+    follow_links: bool,
     as_json: bool,
 ) -> None:
     """Store a file, a directory or stdin (-); print the hash.
@@ -37,7 +44,13 @@ def put(
     source = sys.stdin.buffer if path == "-" else path
     with output.progress_bar("storing"):
         digest = options.store().put(
-            source, ref, message=message, meta=dict(meta), name=name, made_from=inputs
+            source,
+            ref,
+            message=message,
+            meta=dict(meta),
+            name=name,
+            made_from=inputs,
+            follow_links=follow_links,
         )
     if as_json:
         output.json_lines([{"hash": digest, "ref": ref}])

@@ -69,18 +69,20 @@ class Store:
 
     def put(
         self,
-        source: PathLike | BinaryIO,
+        source: PathLike | BinaryIO | bytes | bytearray | memoryview,
         ref: str | None = None,
         *,
         message: str = "",
         meta: Mapping[str, Any] | None = None,
         name: str | None = None,
         made_from: Iterable[str] = (),
+        follow_links: bool = False,
     ) -> str:
-        """Store a file, a directory or a binary stream, durably. Returns its hash.
+        """Store a file, a directory, bytes or a binary stream, durably. Returns its hash.
 
         `name` replaces the file name that `resolve` gives it. `made_from` are specs of its inputs.
-        A stream that is empty, or not at its start, gives a warning.
+        A stream that is empty, or not at its start, gives a warning. With `follow_links`, the
+        symlinks in a directory are stored as what they lead to.
         """
         from runstow.store.history import putting
 
@@ -88,9 +90,11 @@ class Store:
         target = None if ref is None else Ref.typed(self._root, ref)
         if name is not None:
             putting.check_name(name)
-        if isinstance(source, str | os.PathLike):
-            return putting.put_path(self._root, os.fspath(source), target, fields, name).hash
-        return putting.put_stream(self._root, source, target, fields, name).hash
+        if not isinstance(source, str | os.PathLike):
+            return putting.put_data(self._root, source, target, fields, name).hash
+        path = os.fspath(source)
+        node = putting.put_path(self._root, path, target, fields, name, follow_links=follow_links)
+        return node.hash
 
     def _origin(self) -> "Fetcher | None":
         """The remote that has what this store lacks, if there is one."""

@@ -39,6 +39,7 @@ class Member(NamedTuple):
 
     status: os.stat_result
     length: int | None = None
+    real_path: str = ""  # where it is read, if its own path is a symlink
 
 
 # A folder's members by name, instead of whatever it holds when it is read.
@@ -143,7 +144,8 @@ class Intake:
 
     def _add_file(self, path: str, name: str, member: Member, notes: Notes) -> Node:
         """Add one file, and bring its note in `notes` up to date."""
-        status, length = member
+        status, length, real_path = member
+        path = real_path or path
         if not stat.S_ISREG(status.st_mode):
             raise not_a_regular_file(path)
         progress.advance()
@@ -237,7 +239,7 @@ def not_a_regular_file(path: object) -> InputError:
 def _leads_out(target: str, depth: int) -> bool:
     """Whether a symlink that lies `depth` folders down in a tree points outside that tree."""
     from_top = os.path.normpath(os.path.join("folder/" * depth, target))
-    return from_top.startswith(("/", ".."))
+    return from_top == ".." or from_top.startswith(("/", "../"))
 
 
 def _wait_out_tick(ctime_ns: int) -> int:
@@ -283,6 +285,7 @@ def take(
 def _warn_of_outward_links(path: str, links: list[str]) -> None:
     warnings.warn(
         f"{count(len(links), 'symlink')}, such as {links[0]}, lead out of {path}:"
-        " the links are stored, not their targets",
-        stacklevel=5,
+        " the links are stored, not their targets; `put --follow-links` (follow_links=True) stores"
+        " the targets",
+        stacklevel=7,  # the caller of `Store.put`
     )

@@ -7,6 +7,7 @@ from contextlib import suppress
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.system import disk
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
+from runstow.store.system.paths import is_within
 
 FORMAT = 1
 HEADER = "store.json"
@@ -55,6 +56,11 @@ class Root:
 
     def has(self, area: str, digest: str) -> bool:
         return os.access(f"{self.path}/{area}/{digest[:2]}/{digest}", os.F_OK, effective_ids=True)
+
+    def is_internal(self, path: str) -> bool:
+        """Whether a real path is in the store, and is not one that `resolve` hands out."""
+        is_view = is_within(os.path.dirname(path), self.at("views"))
+        return is_within(path, self.path) and not is_view
 
     def has_header(self) -> bool:
         return os.path.exists(self.at(HEADER))

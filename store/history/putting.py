@@ -1,13 +1,14 @@
-"""A user's `put` of a path or a stream: what it refuses, and what it warns of."""
+"""A user's `put` of a path, a stream or bytes: what it refuses, and what it warns of."""
 
 import functools
 import io
 import os
 import stat
 import warnings
+from collections.abc import Callable
 from typing import BinaryIO
 
-from runstow.store.core import ingest, names
+from runstow.store.core import following, ingest, names
 from runstow.store.core.batch import Batch
 from runstow.store.core.checksums import Record
 from runstow.store.core.root import Root
@@ -16,8 +17,7 @@ from runstow.store.errors import InputError
 from runstow.store.history import publishing
 from runstow.store.history.publishing import NewEntry, Published
 from runstow.store.history.refs import Ref
-from runstow.store.system import streams
-from runstow.store.system.paths import is_within
+from runstow.store.system import disk, streams
 
 
 def check_name(name: str) -> None:
@@ -27,11 +27,20 @@ def check_name(name: str) -> None:
         raise InputError(f"{name!r} is not a file name: {problem}")
 
 
-def put_path(root: Root, source: str, ref: Ref | None, fields: Record, name: str | None) -> Node:
+def put_path(
+    root: Root,
+    source: str,
+    ref: Ref | None,
+    fields: Record,
+    name: str | None,
+    *,
+    follow_links: bool = False,
+) -> Node:
     path = _storable_path(root, source)
+    plan = following.plan_of(root, path) if follow_links else None
     file_name = name or os.path.basename(os.path.abspath(source))
     entry = NewEntry(ref, fields | {"source": path}, name=file_name)
-    published = publishing.publish(root, path, entry)
+    published = publishing.publish(root, path, entry, plan)
     _warn_if_note_is_lost(published, fields | {"name": name})
     return published.node
 
@@ -41,23 +50,36 @@ def _storable_path(root: Root, source: str) -> str:
     if stat.S_ISFIFO(os.stat(source).st_mode):
         raise ingest.not_a_regular_file(source)
     path = os.path.realpath(source)
-    is_view = is_within(os.path.dirname(path), root.at("views"))
-    if is_within(path, root.path) and not is_view:
+    if root.is_internal(path):
         raise InputError(f"{source} is inside the store")
     return path
 
 
-def put_stream(
-    root: Root, stream: BinaryIO, ref: Ref | None, fields: Record, name: str | None
+def put_data(
+    root: Root, data: BinaryIO | disk.Bytes, ref: Ref | None, fields: Record, name: str | None
 ) -> Node:
-    if not hasattr(stream, "read") or isinstance(stream, io.TextIOBase):
-        raise InputError("put takes a path, or a binary stream such as io.BytesIO")
+    read: Callable[[Batch], Node]
+    if isinstance(data, bytes | bytearray | memoryview):
+        read = functools.partial(_read_bytes, memoryview(data))
+    elif hasattr(data, "read") and not isinstance(data, io.TextIOBase):
+        read = functools.partial(_read_stream, data, ref)
+    else:
+        raise InputError("put takes a path, bytes, or a binary stream such as io.BytesIO")
     entry = NewEntry(ref, fields, name=name or "")
     if ref and not name:
         entry.name = os.path.basename(ref.name)
-    published = publishing.publish_built(root, functools.partial(_read_stream, stream, ref), entry)
+    published = publishing.publish_built(root, read, entry)
     _warn_if_note_is_lost(published, fields | {"name": name})
     return published.node
+
+
+def _read_bytes(data: memoryview, batch: Batch) -> Node:
+    if not data.c_contiguous or not data.nbytes:  # Neither can be cast.
+        data = memoryview(data.tobytes())
+    flat = data.cast("B")
+    starts = range(0, len(flat), disk.BLOCK_BYTES)
+    # Each block is copied, so that what is hashed is what is written, whoever changes the buffer.
+    return batch.add_stream(bytes(flat[start : start + disk.BLOCK_BYTES]) for start in starts)
 
 
 def _read_stream(stream: BinaryIO, ref: Ref | None, batch: Batch) -> Node:

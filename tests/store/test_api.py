@@ -1,10 +1,12 @@
 import io
 import os
 
+import numpy as np
 import pytest
 from blake3 import blake3
 from helpers import cli, put, read, write
 
+from runstow.store import InputError
 from runstow.store.system import progress
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*not their targets")
@@ -56,3 +58,30 @@ def test_a_stream_that_does_not_block_is_read_to_its_end(store, buffering):
     with open(reader, "rb", buffering) as stream, progress.listening(write_when_waited_for):
         store.put(stream, "r")
     assert read(store, "r") == b"onetwo"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b".",  # which is also a path
+        bytearray(b"weights"),
+        memoryview(b"weights")[::2],
+        np.arange(600_000, dtype="f4").reshape(3, -1).data,
+        np.arange(6, dtype=">i2").reshape(2, 3).T.data,
+        np.arange(6, dtype="f2").data,
+        np.zeros((0, 3)).data,
+    ],
+    ids=lambda data: type(data).__name__,
+)
+def test_put_takes_bytes_as_content(store, data):
+    assert store.put(data, "a/w.bin") == blake3(bytes(data)).hexdigest()
+    path = store.resolve("a/w.bin")
+    assert (path.name, path.read_bytes()) == ("w.bin", bytes(data))
+
+
+@pytest.mark.parametrize("source", [7, None, [1], io.StringIO("x")])
+def test_put_says_what_it_takes(store, source):
+    with pytest.raises(InputError, match="a path, bytes, or a binary stream"):
+        store.put(source)
