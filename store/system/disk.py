@@ -405,6 +405,18 @@ def clone(source_fd: int, target_fd: int) -> bool:
     return True
 
 
+def can_clone(folder: str) -> bool:
+    """Whether `clone` works in a folder. It leaves nothing there, and raises if it can't write."""
+    nameless = os.O_RDWR | os.O_TMPFILE
+    try:
+        with opened(folder, nameless) as source, opened(folder, nameless) as target:
+            return clone(source, target)
+    except OSError as error:
+        if error.errno == errno.EOPNOTSUPP:  # NFS has no nameless files.
+            return False
+        raise
+
+
 def remove(path: str) -> int:
     """Delete a file or a folder of runstow's own, read-only or not. Returns the bytes freed."""
     status = lstat(path)
