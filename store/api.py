@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from runstow.store import specs
+from runstow.store import naming, specs
 from runstow.store.core import locking, names, objects, opening, views
 from runstow.store.core.checksums import Record
 from runstow.store.core.root import GRACE_SECONDS, Root
@@ -87,7 +87,7 @@ class Store:
         from runstow.store.history import putting
 
         fields = refs.note(message, meta) | lineage(self, made_from)
-        target = None if ref is None else Ref.typed(self._root, ref)
+        target = None if ref is None else naming.ref_to_change(self._root, ref)
         if name is not None:
             putting.check_name(name)
         if not isinstance(source, str | os.PathLike):
@@ -224,6 +224,7 @@ class Store:
         ref, whose `ref` is "/" and its hash.
         """
         root = opening.open_store(self._root)
+        prefix = naming.to_list(root, prefix)
         heads: list[Entry] = []
         for ref in refs.each(root, prefix.removeprefix("ref:"), pins=unnamed):
             try:
@@ -241,7 +242,8 @@ class Store:
     def _ref(self, name: str) -> Ref:
         """A ref that must exist. Its logs are fetched if they are not here."""
         elsewhere = self._origin()
-        ref = Ref.typed(opening.open_store(self._root), name)
+        fetch = elsewhere.fetch_ref if elsewhere else None
+        ref = naming.ref_to_read(opening.open_store(self._root), name, fetch)
         if elsewhere and not ref.exists():
             elsewhere.fetch_ref(ref.name)
         if not ref.exists():
@@ -261,7 +263,7 @@ class Store:
 
         With `expect`, only if the ref holds that hash now; "" expects no such ref.
         """
-        ref = Ref.typed(opening.open_store(self._root), name)
+        ref = naming.ref_to_change(opening.open_store(self._root), name)
         fields = refs.note(message, meta)
         if expect:
             expect = specs.parse_hash(expect)
@@ -290,7 +292,7 @@ class Store:
 
         root = opening.open_store(self._root)
         if recursive:
-            removing.remove_all(root, name)
+            removing.remove_all(root, naming.require_named(naming.to_remove(root, name)))
         else:
             removing.remove(specs.find_removable(root, name))
 
@@ -298,7 +300,8 @@ class Store:
         """The space that each run at or below `prefix` takes, largest first."""
         from runstow.store.maintenance import run_usage
 
-        return run_usage.by_run(opening.open_store(self._root), prefix)
+        root = opening.open_store(self._root)
+        return run_usage.by_run(root, naming.to_read(root, prefix))
 
     def which(self, spec_or_path: PathLike) -> list["Holder"]:
         """The entries that hold these bytes, or held them, also inside trees."""
@@ -351,6 +354,7 @@ class Store:
             raise InputError("grace and keep_within are times, and may not be negative")
         rule = retention.by_hand(keep_last, keep_within, grace)
         root = opening.open_store(self._root)
+        prefix = naming.to_remove(root, prefix)
         return gc.collect(root, rule, prefix.removeprefix("ref:"), grace, dry_run=dry_run)
 
     def pack(self, prefix: str = "", *, everything: bool = False) -> "Packed":
@@ -358,7 +362,7 @@ class Store:
         from runstow.store.packs.packer import Packer
 
         root = opening.open_store(self._root)
-        return Packer(root, everything=everything).run(prefix)
+        return Packer(root, everything=everything).run(naming.to_read(root, prefix))
 
     def push(self, url: str | None = None, prefix: str = "") -> "Transferred":
         """Send what the remote lacks of the refs whose names start with `prefix`."""
@@ -366,6 +370,7 @@ class Store:
 
         root = opening.open_store(self._root)
         url = self._url(url)
+        prefix = naming.to_push(root, prefix)
         if transfer.is_reported(root, url, prefix):
             return transfer.push_and_report(root, url).sent
         return transfer.push(root, url, prefix).sent
@@ -376,6 +381,7 @@ class Store:
         """Fetch what this store lacks. With `refs_only`, content comes when it is asked for."""
         from runstow.store.remotes import transfer
 
+        prefix = naming.to_pull(self._root, prefix)
         return transfer.pull(self._root, self._url(url), prefix, refs_only=refs_only)
 
     def _url(self, url: str | None) -> str:

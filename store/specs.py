@@ -97,11 +97,33 @@ def no_such_ref(name: str, hint: str = "") -> NotFoundError:
 
 def find(root: Root, spec: str, elsewhere: Elsewhere | None = None) -> Found:
     """What `spec` means now. Only what is needed to tell is fetched from `elsewhere`."""
-    base, path = split(spec)
-    found = _find_base(root, base, elsewhere)
+    base, path = split(os.fspath(spec))
+    try:
+        found = _find_base(root, base, elsewhere)
+    except ExpiredError:
+        raise
+    except (InputError, NotFoundError):
+        respelled = _with_name_of_path(root, base)
+        if respelled == base:
+            raise
+        found = _find_base(root, respelled, elsewhere)
     if not path:
         return found
     return Found(_descend(root, found.node, path, base, elsewhere))
+
+
+def _with_name_of_path(root: Root, base: str) -> str:
+    """A spec without a path, in which `./runs/a`, `runs/a/` or a path has become a ref's name."""
+    from runstow.store import naming
+
+    if naming.is_ref(root, base):
+        return base
+    selector = _SELECTOR.search(base)
+    typed = base[: selector.start()] if selector else base
+    name = naming.require_named(naming.to_read(root, typed))
+    if name == typed:
+        return base
+    return "ref:" + name.removeprefix("ref:") + base.removeprefix(typed)
 
 
 def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
@@ -377,9 +399,11 @@ def _child_of(root: Root, folder: Node, name: str, elsewhere: Elsewhere | None) 
 
 def find_removable(root: Root, name: str) -> Ref:
     """What `rm NAME` means: a ref, or the pin of a hash that was put without one."""
+    from runstow.store import naming
     from runstow.store.history.removing import may_hold_content
 
     prefix = name.removeprefix("blake3:").lower()
+    name = naming.require_named(naming.to_remove(root, name))
     may_be_hash = _HASH_PREFIX.fullmatch(prefix)
     candidates = []
     if not name.startswith("blake3:"):

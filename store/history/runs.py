@@ -10,6 +10,7 @@ from runstow.store.history import refs, snapshots
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Snapshot
+from runstow.store.system.paths import is_within
 
 _SERIES = "checkpoints"
 
@@ -48,6 +49,19 @@ def newest_around(root: Root, name: str) -> tuple[Snapshot, str] | None:
 def _newest_of(ref: Ref) -> Snapshot | None:
     tips = ref.tips(despite_damage=True)
     return Snapshot.of(tips[0]) if tips else None
+
+
+def taken_around(root: Root, path: str) -> Snapshot | None:
+    """Of the runs that this store last read in a folder around the real `path`, the nearest."""
+    found = []
+    for ref in refs.each(root):
+        snapshot = _newest_of(ref)
+        # A tag inherits a snapshot's source, and another store's paths are not this host's.
+        if snapshot is None or snapshot.move.op != "agent" or snapshot.move.store != root.id:
+            continue
+        if snapshot.source.startswith("/") and is_within(path, snapshot.source):
+            found.append(snapshot)
+    return max(found, key=lambda snapshot: (len(snapshot.source), snapshot.time), default=None)
 
 
 def stored_runs(root: Root) -> list[StoredRun]:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from runstow.store import specs
+from runstow.store import naming, specs
 from runstow.store.core import objects, opening
 from runstow.store.core.root import Root
 from runstow.store.errors import ExpiredError, InputError, NotFoundError, RunstowError, describe
-from runstow.store.history import refs, restores, selectors, snapshots, times
+from runstow.store.history import restores, selectors, snapshots, times
 from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.remotes.fetching import Fetcher
@@ -33,7 +33,7 @@ def restore(
     root: Root, remote: Fetcher | None, name: str, typed: str | None, at: str | None, *, force: bool
 ) -> Restored:
     """Bring back all at or below `name`, to the path `typed` or else to where it was."""
-    ref_name, selector, inner = _parse(opening.open_store(root), name)
+    ref_name, selector, inner = _parse(opening.open_store(root), remote, os.fspath(name))
     name = layers.joined(ref_name, inner)
     if selector is not None and at is not None:
         raise InputError(f"give @{{{selector}}} or --at, not both")
@@ -68,19 +68,21 @@ def restore(
     return result
 
 
-def _parse(root: Root, spec: str) -> tuple[str, str | None, str]:
+def _parse(root: Root, remote: Fetcher | None, spec: str) -> tuple[str, str | None, str]:
     """The name, selector and inner path of `NAME@{…}//PATH`, in which only NAME is needed."""
-    base, path = specs.split(spec.removeprefix("ref:"))
+
+    def fetch_refs(name: str) -> None:
+        Restorer(root, remote, name).fetch_refs()
+
+    def name_of(typed: str) -> str:
+        return naming.ref_to_read(root, typed, fetch_refs).name
+
+    base, path = specs.split(spec)
     base = base.rstrip("/")
-    if base.startswith(("/", "./", "../")) or base in (".", ".."):
-        raise InputError(
-            f"{base} is a path; give the run's name, which `runstow status` lists,"
-            " and any path after it"
-        )
     name, opener, rest = base.rpartition("@{")
-    if opener and rest.endswith("}") and not any(refs.each(root, base)):
-        return Ref(root, name).name, rest.removesuffix("}"), "/".join(path)
-    return Ref(root, base).name, None, "/".join(path)
+    if opener and rest.endswith("}") and not naming.starts_any(root, base.removeprefix("ref:")):
+        return name_of(name), rest.removesuffix("}"), "/".join(path)
+    return name_of(base), None, "/".join(path)
 
 
 @contextmanager

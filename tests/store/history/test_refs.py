@@ -38,7 +38,7 @@ def test_odd_names_are_refs_like_any_other(store):
 
 
 @pytest.mark.parametrize(
-    "name", ["", "../x", "a/../../x", "/abs", "a//b", "a/", "nul\0", "x" * 256]
+    "name", ["", "../x", "a/../../x", "/abs", "a//b", "./", "nul\0", "x" * 256]
 )
 def test_a_name_that_climbs_out_is_refused(store, name):
     with pytest.raises(InputError, match="not a ref name"):

@@ -405,7 +405,7 @@ def test_results_that_were_stored_after_the_last_snapshot_come_back(store, tmp_p
 
 
 def test_a_path_and_a_bare_symlink_are_explained(store, gpt, tmp_path):
-    with pytest.raises(InputError, match="is a path; give the run's name"):
-        store.restore(str(gpt))
+    with pytest.raises(InputError, match="nor a path in a watch or in a stored run"):
+        store.restore(str(tmp_path / "elsewhere"))
     [note] = store.restore("runs/gpt/latest", tmp_path / "out").notes
     assert "is a symlink to checkpoint-1" in note
