@@ -8,6 +8,15 @@ from datetime import datetime
 from runstow.store.errors import InputError
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_UNIT_SPELLINGS = {
+    "ms": "ms msec msecs millisecond milliseconds",
+    "s": "s sec secs second seconds",
+    "m": "m min mins minute minutes",
+    "h": "h hr hrs hour hours",
+    "d": "d day days",
+    "w": "w wk wks week weeks",
+}
+_UNITS = {word: unit for unit, words in _UNIT_SPELLINGS.items() for word in words.split()}
 # The units of no fixed length: their spellings, their name, and about how many days they have.
 _CALENDAR_UNITS = (("mo|mon|mth|month", "month", 30), ("y|yr|year", "year", 365))
 _SIZE_PREFIXES = "kmgtp"
@@ -19,18 +28,23 @@ class CalendarError(InputError):
 
 
 def parse_duration(text: str) -> float:
-    """The seconds in a text such as "90s" or "1h 30m"."""
+    """The seconds in a text such as "90s", "1h30m" or "2 days and 6 hours"."""
     _refuse_months_and_years(text)
-    compact = text.replace(" ", "").lower()
-    term = f"({_NUMBER})(ms|[smhdw])"
+    compact = re.sub("(?<=[a-z])(?:,|,?and)(?=[0-9])", "", _without_spaces(text).lower())
+    term = f"({_NUMBER})({'|'.join(_UNITS)})(?![a-z])"
     if compact != "0" and not re.fullmatch(f"(?:{term})+", compact):
-        raise InputError(f"{text!r} is not a duration; write it like 90s, 5m, 6h or 14d")
-    return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(term, compact))
+        raise InputError(f"{text!r} is not a duration; write it like 90s, 5m, 1h30m or 14 days")
+    terms = re.findall(term, compact)
+    return sum(float(count) * _SECONDS[_UNITS[unit]] for count, unit in terms)
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 def _refuse_months_and_years(text: str) -> None:
-    terms = re.findall(rf"({_NUMBER})[.-]?([A-Za-z]+)", text.replace(" ", ""))
-    units = [unit.lower() for _, unit in terms]
+    terms = re.findall(rf"({_NUMBER})[.-]?([A-Za-z]+)", _without_spaces(text))
+    units = [_UNITS.get(unit.lower()) for _, unit in terms]
     for index, (number, unit) in enumerate(terms):
         # Months would come first, and not next to seconds: 1H30M and 5M30S are minutes.
         follows_larger_unit = not {"w", "d", "h"}.isdisjoint(units[:index])

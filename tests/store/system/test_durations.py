@@ -40,7 +40,30 @@ def test_gc_expires_nothing_for_months(store):
         "5M30S": 330,
         "1h 30m": 5400,
         "0": 0,
+        "5 min": 300,
+        "5MIN": 300,
+        "30 days": 30 * 86_400,
+        "1 hour": 3600,
+        "1.5 hrs": 5400,
+        "1h30m": 5400,
+        "1hr30M": 5400,
+        "1 hour, 30 minutes": 5400,
+        "2 Weeks and 1 sec": 1_209_601,
+        "5\u00a0min": 300,
     }.items(),
 )
 def test_other_spellings_keep_their_meaning(text, seconds):
     assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize(
+    "text", ["30", "1,5h", "1:30", "5 mni", "1 hour 30", "min", "-5m", "5m and"]
+)
+def test_what_is_unclear_is_refused(text):
+    with pytest.raises(InputError, match="is not a duration"):
+        parse_duration(text)
+
+
+def test_words_in_the_configuration():
+    loaded = config.load(str(write("agent.toml", 'scan_every = "5 min"\nscrub_every = "2 days"')))
+    assert (loaded.scan_every, loaded.scrub_every) == (300, 172_800)
