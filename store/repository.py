@@ -19,6 +19,7 @@ from runstow.store.core.trees import Node
 from runstow.store.history import (
     checkpoint_names,
     meta,
+    metrics,
     publishing,
     refs,
     restores,
@@ -29,6 +30,7 @@ from runstow.store.history import (
 from runstow.store.history.checkpoint_names import Checkpoint
 from runstow.store.history.entry import Move
 from runstow.store.history.journal import Begin, End, FileState, Journal, Step, repairs_in
+from runstow.store.history.metrics import Metrics, ReadMetrics
 from runstow.store.history.publishing import NewEntry, Published
 from runstow.store.history.refs import Ref
 from runstow.store.history.refs import note as entry_fields
@@ -54,11 +56,13 @@ __all__ = [
     "Journal",
     "Listing",
     "Member",
+    "Metrics",
     "Move",
     "NewEntry",
     "Node",
     "Plan",
     "Published",
+    "ReadMetrics",
     "Record",
     "Ref",
     "Repository",
@@ -70,6 +74,7 @@ __all__ = [
     "checkpoint_names",
     "entry_fields",
     "meta",
+    "metrics",
     "names",
     "repairs_in",
     "root_of",

@@ -7,10 +7,14 @@ from typing import Any, TypedDict
 from runstow.store.errors import FormatError, UnsupportedError
 from runstow.store.producers import commits, pointers
 from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER, Inventory, Pointer, Summary
+from runstow.store.repository import Metrics
+from runstow.store.tensors import scalars
 from runstow.store.tensors.formats import detect
 
 # Takes a label, the files that the result depends on, and the work. It may answer from memory.
 Once = Callable[[str, list[str], Callable[[], Any]], Any]
+# The numbers that every such checkpoint has, for its pointer and its loader.
+_BOOKKEEPING = (*Summary.__annotations__, "scientific_schema_version")
 
 
 class Facts(TypedDict, total=False):
@@ -128,6 +132,12 @@ class Checkpoints:
         if self.pointer:
             return self.pointer.get("compatibility_hash", "")
         return ""
+
+
+def read_metrics(path: str) -> Metrics:
+    """The top-level numbers that the job itself has put into a checkpoint."""
+    numbers = scalars.metrics_of_file(path).numbers
+    return Metrics({key: value for key, value in numbers.items() if key not in _BOOKKEEPING})
 
 
 def _read_facts(path: str) -> Facts:

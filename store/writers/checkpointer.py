@@ -10,10 +10,10 @@ from typing import Any, Self
 from runstow.store.api import PathLike, Store
 from runstow.store.errors import InputError
 from runstow.store.producers import pointers
-from runstow.store.producers.checkpoints import Checkpoints
+from runstow.store.producers.checkpoints import Checkpoints, read_metrics
 from runstow.store.producers.commits import Commit
 from runstow.store.producers.pointers import FOLDER, INVENTORY, POINTER, SCHEMA
-from runstow.store.repository import meta, names
+from runstow.store.repository import meta, metrics, names
 from runstow.store.system import disk
 from runstow.store.system.text import shell_word
 from runstow.store.writers import randomness, resuming, tables, weights_only
@@ -195,7 +195,8 @@ class Checkpointer:
         """Store a checkpoint after its logs, because it can't be resumed from without them."""
         for name in self._logs:
             self._session.publish(self._log_path(name), {"step": self._step}, below=name)
-        self._session.publish(path, {"step": self._step})
+        found = metrics.read_or_none(lambda: read_metrics(path))
+        self._session.publish(path, metrics.added_to({"step": self._step}, found))
 
     def _require_ready(self) -> None:
         """Let a job skip `load` only in a run that has nothing to load."""

@@ -4,11 +4,12 @@ The repairs bring a run to where its trainer resumes from the newest usable chec
 is finished, or that some other program wrote, is only reported on.
 """
 
+import functools
 import os
 
 from runstow.store.errors import DamageError, FormatError
 from runstow.store.producers import commits, pointers, siblings
-from runstow.store.producers.checkpoints import Checkpoints
+from runstow.store.producers.checkpoints import Checkpoints, read_metrics
 from runstow.store.producers.pointers import (
     COMPLETE,
     EVENTS,
@@ -99,11 +100,14 @@ def look(view: View, names: set[str]) -> list[Unit]:
 
 
 def _artifacts(run: _Run) -> list[Artifact]:
-    return [
-        Artifact(run.ref, run.at(name), run.view.member(run.listing.at(name)), step=step)
-        for name, step in run.steps.items()
-        if name not in run.damage
-    ]
+    artifacts = []
+    for name, step in run.steps.items():
+        if name in run.damage:
+            continue
+        artifact = Artifact(run.ref, run.at(name), run.view.member(run.listing.at(name)), step=step)
+        artifact.read_metrics = functools.partial(read_metrics, run.at(name))
+        artifacts.append(artifact)
+    return artifacts
 
 
 def _other_units(run: _Run, names: set[str]) -> list[Unit]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from runstow.store.errors import describe
 from runstow.store.repairs.actions import Action, Discard, Edit, SetAside, Write
-from runstow.store.repository import Member, Plan
+from runstow.store.repository import Member, Plan, ReadMetrics
 
 __all__ = [
     "Action",
@@ -89,6 +89,10 @@ class Artifact:
     meta_is_news: bool = False
     # If a repair wrote this very file, its `details` join the meta. That reads the journals.
     takes_repair_details: bool = False
+    # Called only when it is about to be stored, for the numbers that join its meta.
+    read_metrics: ReadMetrics | None = None
+    # It repeats another checkpoint of its step, and so enters the series after that one.
+    is_repeat: bool = False
 
 
 @dataclass

@@ -9,7 +9,7 @@ from runstow.store.repairs.file_states import existing_state_of
 from runstow.store.system import disk
 from runstow.store.system.source import open_file
 from runstow.store.tensors.formats import detect
-from runstow.watcher.layouts import loose
+from runstow.watcher.layouts import lightning_metrics, loose
 from runstow.watcher.layouts.findings import Artifact, Finding, Unit, Write, isolated
 from runstow.watcher.layouts.view import View
 
@@ -47,6 +47,8 @@ def _unit(view: View, path: str) -> Unit:
     artifact = Artifact(ref, path, view.member(path), step=step)
     if "epoch" in facts:
         artifact.meta["epoch"] = facts["epoch"]
+    artifact.read_metrics = functools.partial(lightning_metrics.read, path)
+    artifact.is_repeat = os.path.basename(path) == _LAST
     return Unit([path], artifacts=[artifact])
 
 

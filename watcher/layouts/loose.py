@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from runstow.store.repository import Member, checkpoint_names
 from runstow.store.system.text import count
+from runstow.store.tensors import scalars
 from runstow.store.tensors.formats.names import is_model_name, is_state_name, is_tensor_name
 from runstow.watcher.layouts import overwrites, roles
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, isolated
@@ -100,6 +101,7 @@ def tensor_file(view: View, path: str) -> Unit:
     artifact = Artifact(view.watch.ref(path), path, view.member(path))
     # It may be a census layer that was merged from what a dead job left, and is partial.
     artifact.takes_repair_details = path.endswith(".npz")
+    artifact.read_metrics = functools.partial(scalars.metrics_of_file, path)
     return Unit([path], artifacts=[artifact])
 
 

@@ -4,13 +4,14 @@ A job resumes from the highest folder, unchecked. One that lacks its last file i
 half-written, or a model that a script saved so on purpose, and much of this tells the two apart.
 """
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 
 from runstow.store.repository import checkpoint_names
 from runstow.store.system.text import shell_word
 from runstow.store.tensors.formats.names import is_shard_name
-from runstow.watcher.layouts import loose, overwrites, roles, saves
+from runstow.watcher.layouts import loose, overwrites, roles, saves, trainer_metrics
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, KeepAs, Unit, unchecked
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.saves import Framework, Save
@@ -72,7 +73,10 @@ def look(view: View, names: set[str], framework: Framework) -> list[Unit]:
 
 def as_one_of_the_series(view: View, save: Save) -> list[Artifact]:
     folder = save.folder
-    return [Artifact(loose.series_ref(view), folder.path, view.plan(folder), step=save.step)]
+    artifact = Artifact(loose.series_ref(view), folder.path, view.plan(folder), step=save.step)
+    if TRAINER_STATE in folder.files:
+        artifact.read_metrics = functools.partial(trainer_metrics.read, folder.at(TRAINER_STATE))
+    return [artifact]
 
 
 def as_files(view: View, save: Save) -> list[Artifact]:

@@ -71,5 +71,5 @@ def in_order_of_completion(candidates: list[Candidate]) -> list[Candidate]:
         clusters[-1].append(candidate)
     ordered = []
     for cluster in clusters:
-        ordered += sorted(cluster, key=lambda each: each.step)
+        ordered += sorted(cluster, key=lambda each: (each.step, each.artifact.is_repeat))
     return ordered

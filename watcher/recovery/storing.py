@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from runstow.store.errors import FormatError, NoSpaceError, describe
-from runstow.store.repository import ChangedError, Move, NewEntry, Node, Ref, Snapshot, entry_fields
+from runstow.store.repository import (
+    ChangedError,
+    Move,
+    NewEntry,
+    Node,
+    Ref,
+    Snapshot,
+    entry_fields,
+    metrics,
+)
 from runstow.store.system.text import shell_word, show_size
 from runstow.watcher.layouts.findings import Artifact
 from runstow.watcher.recovery import kept_folders, margin
@@ -119,7 +128,10 @@ class Storer:
             meta.update(repair.details, repair=repair.id)
         if artifact.step is not None:
             meta["step"] = artifact.step
-        return meta
+        if artifact.read_metrics is None:
+            return meta
+        # The copy that follows fails if the file is no longer the version that was listed.
+        return metrics.added_to(meta, metrics.read_or_none(artifact.read_metrics))
 
 
 def _memo_key(candidate: Candidate) -> str:

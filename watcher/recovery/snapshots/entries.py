@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import Any
 
 from runstow.store.repository import (
     Listing,
@@ -22,10 +23,10 @@ from runstow.watcher.recovery.snapshots.inventory import Inventory
 
 
 def new_entry(
-    repository: Repository, inventory: Inventory, experiment: str, step: int | None
+    repository: Repository, inventory: Inventory, experiment: str, meta: dict[str, Any]
 ) -> NewEntry:
     walk = inventory.walk
-    fields = entry_fields("", {} if step is None else {"step": step})
+    fields = entry_fields("", meta)
     fields["source"] = walk.run.path
     fields["snapshot"] = SnapshotField(
         scope=walk.scope,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from blake3 import blake3
 
-from runstow.store.repository import Checkpoint, Member, Plan, Scope, checkpoint_names
+from runstow.store.repository import Checkpoint, Member, Plan, ReadMetrics, Scope, checkpoint_names
 from runstow.store.system import disk
 from runstow.store.system.paths import is_within
 from runstow.watcher.layouts import roles
@@ -85,6 +85,7 @@ class Inventory:
         self.vouched: dict[str, Member] = {}
         self.flagged: set[str] = set()
         self.whole_folders: dict[str, Artifact] = {}  # the artifacts that are folders
+        self.metric_readers: dict[str, ReadMetrics] = {}  # by the artifact's path
         self.excluded: dict[str, tuple[Reason, int]] = {}  # with the size of each
         self.unlisted: list[str] = []  # what `ignore` covers, environments and other stores
         self.is_name_taken = False  # by an artifact, so that snapshots need the spare name
@@ -124,6 +125,8 @@ class Inventory:
             self.vouched.update(_members(path, artifact.plan))
             if not isinstance(artifact.plan, Member):
                 self.whole_folders[path] = artifact
+            if artifact.read_metrics:
+                self.metric_readers[path] = artifact.read_metrics
             if artifact.ref == self.walk.run.name:
                 self.is_name_taken = True
 

@@ -4,16 +4,13 @@ import os
 from typing import NamedTuple
 
 from runstow.store.errors import InputError
-from runstow.store.repository import Checkpoint, Listing, Snapshot
+from runstow.store.repository import Checkpoint, Listing, Snapshot, metrics
 from runstow.store.system.source import open_file
 from runstow.store.tensors.formats import detect
 from runstow.store.upkeep import Upkeep
 from runstow.watcher.layouts import roles
 from runstow.watcher.recovery.snapshots.reports import NanWeights
 from runstow.watcher.recovery.snapshots.wholeness import checkpoints_in
-
-# What scripts call the counter in a checkpoint file whose name has none, the finest first.
-_COUNTER_FIELDS = ("global_step", "step", "iter_num", "iteration", "epoch")
 
 
 class Saved(NamedTuple):
@@ -43,7 +40,7 @@ def counter_in_file(path: str) -> int | None:
             contents = detect.read(source)
     except (InputError, OSError):
         return None
-    values = [contents.fields.get(name) for name in _COUNTER_FIELDS] if contents else []
+    values = [contents.fields.get(name) for name in metrics.COUNTERS] if contents else []
     return next((value for value in values if type(value) is int and 0 <= value < 1 << 63), None)
 
 

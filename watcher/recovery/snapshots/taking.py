@@ -12,6 +12,7 @@ from runstow.store.repository import (
     CollectedError,
     Draft,
     Listing,
+    Metrics,
     Snapshot,
 )
 from runstow.store.system import disk
@@ -23,7 +24,7 @@ from runstow.watcher.recovery.directory import Context
 from runstow.watcher.recovery.jobs import JobRecords
 from runstow.watcher.recovery.outcomes import SNAPSHOT, Outcome
 from runstow.watcher.recovery.runs import Run
-from runstow.watcher.recovery.snapshots import entries, left_out, reading, restores, steps
+from runstow.watcher.recovery.snapshots import entries, left_out, metrics, reading, restores, steps
 from runstow.watcher.recovery.snapshots.inventory import Inventory, Walk
 from runstow.watcher.recovery.snapshots.reports import SnapshotReports
 from runstow.watcher.recovery.snapshots.wholeness import SETTLE_SECONDS, Circumstances, Wholeness
@@ -165,6 +166,7 @@ class Taker:
 
         # They are read first, so that the reading below shows that they were of these versions.
         counters = self._counters_in(inventory, changed)
+        found = metrics.of_newest_checkpoints(inventory, changed)
         reader = reading.Reader(draft, inventory, wholeness, self._base_listing)
         is_as_listed = reader.read_saves()
         if is_as_listed or is_last_try:
@@ -176,7 +178,7 @@ class Taker:
 
         listing = reader.listing(was_killed=killed_at is not None)
         if self._is_worth_an_entry(listing):
-            self._publish(draft, inventory, listing, counters)
+            self._publish(draft, inventory, listing, counters, found)
         else:
             draft.remember()
         self._note_what_is_left(inventory, wholeness, reader.unreadable)
@@ -257,14 +259,20 @@ class Taker:
             self._base_listing = listing
 
     def _publish(
-        self, draft: Draft, inventory: Inventory, listing: Listing, counters: dict[str, int | None]
+        self,
+        draft: Draft,
+        inventory: Inventory,
+        listing: Listing,
+        counters: dict[str, int | None],
+        found: dict[str, Metrics],
     ) -> None:
         progress = steps.Progress(listing, self._base, self._base_listing, counters)
         experiment = self._base.experiment if self._base else ""
         if not experiment or progress.has_started_over() or self._has_gone_back():
             experiment = disk.random_id()[:12]
             self._report["nan_weights"] = None
-        entry = entries.new_entry(self._repository, inventory, experiment, progress.step)
+        meta = metrics.meta_of(progress, found, listing, self._base, self._base_listing)
+        entry = entries.new_entry(self._repository, inventory, experiment, meta)
         published = draft.publish(listing, entry)
         self._base_listing = listing
         if not published.is_new:
