@@ -156,7 +156,7 @@ def _find_base(root: Root, base: str, elsewhere: Elsewhere | None) -> Found:
             " write ref: before it to mean the ref, or give the entry's hash"
         )
     ref, selector = present[0]
-    entry = _entry_of(ref, selector)
+    entry = _entry_of(ref, selector, elsewhere)
     if selector is None and _may_be_outdated(entry):
         with suppress(NotFoundError):
             found = _find_in_newer_snapshot(root, entry, elsewhere)
@@ -181,7 +181,7 @@ def _find_in_run(ref: Ref, selector: str | None, elsewhere: Elsewhere | None) ->
     if around is None:
         return None
     newest, path = around
-    entry = _entry_of(Ref(root, newest.move.ref), selector)
+    entry = _entry_of(Ref(root, newest.move.ref), selector, elsewhere)
     return _find_in_snapshot(root, entry, path, elsewhere, selector)
 
 
@@ -285,11 +285,11 @@ def _hint_for_missing(ref: Ref, typed: str) -> str:
     return ""
 
 
-def _entry_of(ref: Ref, selector: str | None) -> Move:
+def _entry_of(ref: Ref, selector: str | None, elsewhere: Elsewhere | None) -> Move:
     if selector is not None:
         from runstow.store.history import selectors
 
-        return selectors.select(ref, selector)
+        return selectors.select(ref, selector, elsewhere)
     head = ref.head()
     if head is None:
         raise NotFoundError(f"no ref {ref.name!r}")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from runstow.store.errors import InputError, NotFoundError
 from runstow.store.history import meta, times
@@ -11,12 +12,28 @@ from runstow.store.history.refs import Ref
 from runstow.store.system.clock import Clock
 from runstow.store.system.text import shell_word
 
+if TYPE_CHECKING:
+    from runstow.store.history.run_checkpoints import Remote
+
 # It is given how many moves an entry lies behind the head, and the entry.
 _Test = Callable[[int, Move], bool]
+_BY_METRIC = re.compile("(?P<end>min|max):(?P<key>[^=]+)")
 
 
-def select(ref: Ref, selector: str) -> Move:
-    """The newest entry that fits `selector`, which is the text between the braces."""
+def select(ref: Ref, selector: str, remote: "Remote | None" = None) -> Move:
+    """The entry that `selector` picks, which is the text between the braces."""
+    by_metric = _BY_METRIC.fullmatch(selector)
+    if not by_metric and selector != "best":
+        return _newest_that_fits(ref, selector)
+    from runstow.store.history.ranking import Ranking
+
+    ranking = Ranking(ref, remote)
+    if by_metric:
+        return ranking.extreme(by_metric["key"], highest=by_metric["end"] == "max")
+    return ranking.best()
+
+
+def _newest_that_fits(ref: Ref, selector: str) -> Move:
     if selector == "0":
         # This raises if the head is lost. The entry before it must not count as the newest.
         ref.tips()
@@ -43,7 +60,7 @@ def _parse(selector: str, clock: Clock) -> _Test:
     except times.NotATimeError:
         raise InputError(
             f"@{{{selector}}} is not a selector; write it like @{{2}}, @{{step=1200}}, @{{3h ago}}"
-            " or @{2026-01-05 14:00}"
+            ", @{2026-01-05 14:00}, @{best} or @{min:eval_loss}"
         ) from None
     return lambda _index, move: bool(move.record["time"] <= latest)
 

@@ -1,0 +1,195 @@
+"""`@{best}`, `@{min:KEY}` and `@{max:KEY}`: choosing among a ref's entries by their metrics.
+
+Only the entries since the ref's last `rm` count. In a run's own ref it is the run's checkpoints
+that compete, as not each has a snapshot, and the answer is a snapshot that has the winner.
+"""
+
+import warnings
+
+from runstow.store.core import objects
+from runstow.store.errors import ExpiredError, NotFoundError
+from runstow.store.history import metrics, named_best, run_checkpoints
+from runstow.store.history.entry import Move
+from runstow.store.history.refs import Ref
+from runstow.store.history.run_checkpoints import Remote
+from runstow.store.history.snapshots import Snapshot
+
+_COUNTERS_IN_FILES = ("saved_step", "global_step", "iter_num", "iteration")
+
+
+class Ranking:
+    """The entries that compete for one ref. All lists are newest first."""
+
+    def __init__(self, ref: Ref, remote: Remote | None = None) -> None:
+        self._ref = ref
+        self._root = ref.root
+        self._remote = remote
+        self._own = run_checkpoints.since_removal(ref)
+        self._snapshots = [each for each in map(Snapshot.of, self._own) if each]
+        self._checkpoints: list[Move] = []
+        if self._snapshots:
+            self._checkpoints = run_checkpoints.of_run(ref.root, self._snapshots[0], remote)
+        self._all = [*self._own, *self._checkpoints]
+        if not self._snapshots and any(move.op == "agent" for move in self._own):
+            self._all += run_checkpoints.snapshots_taken_with(ref)
+
+    def leader(self, key: str, *, highest: bool) -> Move | None:
+        """The entry that first had the best value, expired or not. For a run, its checkpoint's."""
+        tied = _tied(self._all, key, highest)
+        if not tied:
+            return None
+        return self._checkpoint_in(tied[0]) or tied[0]
+
+    def extreme(self, key: str, *, highest: bool) -> Move:
+        """What `@{min:KEY}` means, or with `highest`, `@{max:KEY}`."""
+        tied = _tied(self._all, key, highest)
+        if not tied:
+            raise NotFoundError(f"{self._ref.name} has no number for {key!r}{self._keys_hint()}")
+        first = tied[0]
+        for move in tied:
+            found = self._entry_with(move)
+            if found is None:
+                continue
+            if not _is_same_checkpoint(move, first):
+                warnings.warn(
+                    f"{_describe(first)} reached {_score(first, key)} first, and is no longer"
+                    f" kept; {_describe(move)} ties with it",
+                    stacklevel=2,
+                )
+            return found
+        left = [move for move in self._all if not move.expired]
+        hint = ""
+        for move in _tied(left, key, highest)[:1]:
+            hint = f"; the best one left is {_describe(move)}, with {_score(move, key)}"
+            hint += f", as {(self._checkpoint_in(move) or move).hash:.12}"
+        raise self._gone(first, f"{_describe(first)}, with {_score(first, key)},", hint)
+
+    def best(self) -> Move:
+        """What `@{best}` means."""
+        best = self._named_checkpoint()
+        if best is None:
+            raise NotFoundError(
+                f"nothing in {self._ref.name} is named as the best;"
+                f" {named_best.BY_METRIC}{self._keys_hint()}"
+            )
+        found = self._entry_with(best)
+        if found is None:
+            raise self._gone(best, _describe(best))
+        return found
+
+    def _named_checkpoint(self) -> Move | None:
+        ref, remote = self._ref, self._remote
+        if self._snapshots:
+            found = named_best.by_framework(ref, self._checkpoints, remote)
+            return found or named_best.in_snapshot(ref, self._snapshots[0], remote)
+        found = named_best.by_framework(ref, self._own, remote)
+        return found or named_best.by_own_name(ref, self._own, remote)
+
+    def _entry_with(self, winner: Move) -> Move | None:
+        """None if the winner can't be had from this ref."""
+        if self._snapshots and not Snapshot.of(winner):
+            return self._snapshot_with(winner)
+        if not self._is_kept(winner):
+            return None
+        return self._checkpoint_in(winner)
+
+    def _checkpoint_in(self, move: Move) -> Move | None:
+        """For a snapshot that competes in a checkpoint's ref, that checkpoint. Else the same."""
+        snapshot = Snapshot.of(move)
+        if self._snapshots or snapshot is None:
+            return move
+        path = move.meta[metrics.CHECKPOINT]
+        return run_checkpoints.as_entry_of(self._ref, snapshot, path, self._remote)
+
+    def _is_kept(self, move: Move) -> bool:
+        return not move.expired or bool(self._remote and self._remote.hashes(str(move.hash)))
+
+    def _snapshot_with(self, checkpoint: Move) -> Move | None:
+        """The last snapshot in which it was the newest checkpoint, else the first that has it."""
+        run = self._snapshots[0].run
+        path = run_checkpoints.full_name(checkpoint).removeprefix(f"{run}/")
+
+        def has_it(snapshot: Snapshot) -> bool:
+            found = run_checkpoints.node_at(self._root, snapshot, path, self._remote)
+            return found is not None and found.hash == checkpoint.hash
+
+        for snapshot in self._snapshots:
+            move = snapshot.move
+            if _has_metrics_of(move, checkpoint) and self._is_kept(move) and has_it(snapshot):
+                return move
+        unexpired = (each for each in reversed(self._snapshots) if not each.move.expired)
+        later = next(filter(has_it, unexpired), None)
+        if later is None:
+            return None
+        warnings.warn(
+            f"no snapshot of {run} is from when {path} was its newest checkpoint;"
+            f" this is a later one, which has it at //{path}",
+            stacklevel=2,
+        )
+        return later.move
+
+    def _gone(self, winner: Move, label: str, hint: str = "") -> NotFoundError:
+        if self._is_kept(winner):
+            return NotFoundError(
+                f"{label} is the best of {self._ref.name}, but is in none of the snapshots here;"
+                f" it is in {winner.ref}, as {winner.hash:.12}"
+            )
+        if not Snapshot.of(winner) and objects.kind_of(self._root, str(winner.hash)):
+            hint = f"; its content is still here as {winner.hash:.12}"
+        return ExpiredError(f"{label} was the best of {self._ref.name}, and has expired{hint}")
+
+    def _keys_hint(self) -> str:
+        return metrics.keys_hint(self._all)
+
+
+def _tied(moves: list[Move], key: str, highest: bool) -> list[Move]:
+    """Those with the best value, oldest first, but a checkpoint before its own snapshots.
+
+    A script may save its best loss so far with every checkpoint. Only the first one earned it.
+    """
+    values = {move: metrics.value_of(move, key) for move in moves}
+    numbers = [value for value in values.values() if value is not None]
+    if not numbers:
+        return []
+    best = max(numbers) if highest else min(numbers)
+    tied = [move for move, value in values.items() if value == best]
+    by_checkpoint: dict[object, list[Move]] = {}
+    for move in sorted(tied, key=lambda move: move.record["time"]):
+        counter = _counter_of(move)
+        by_checkpoint.setdefault(move if counter is None else counter, []).append(move)
+    ordered = []
+    for same in by_checkpoint.values():
+        ordered += sorted(same, key=lambda move: Snapshot.of(move) is not None)
+    return ordered
+
+
+def _counter_of(move: Move) -> int | None:
+    """What a checkpoint shares with its snapshot, whose `step` may be the epoch in a name."""
+    values = move.meta
+    counters = (values.get(key) for key in _COUNTERS_IN_FILES)
+    return next((value for value in counters if type(value) is int), metrics.step_of(move))
+
+
+def _has_metrics_of(snapshot: Move, checkpoint: Move) -> bool:
+    if _counter_of(checkpoint) not in (None, _counter_of(snapshot)):
+        return False
+    wanted = checkpoint.record["meta"].items()
+    values = snapshot.record["meta"]
+    return all(values.get(key) == value for key, value in wanted if not key.endswith("step"))
+
+
+def _is_same_checkpoint(one: Move, other: Move) -> bool:
+    counter = _counter_of(one)
+    return one.hash == other.hash or (counter is not None and counter == _counter_of(other))
+
+
+def _describe(move: Move) -> str:
+    step = metrics.step_of(move)
+    name = str(
+        move.meta.get(metrics.CHECKPOINT, "the snapshot") if Snapshot.of(move) else move.name
+    )
+    return name if step is None else f"{name} at step {step}"
+
+
+def _score(move: Move, key: str) -> str:
+    return f"{key}={metrics.value_of(move, key):.6g}"

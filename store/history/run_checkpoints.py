@@ -1,0 +1,118 @@
+"""The entries of a run's checkpoints, and the snapshots that have the same files."""
+
+import os
+from contextlib import suppress
+from typing import Protocol
+
+from runstow.store.core import objects
+from runstow.store.core.root import Root
+from runstow.store.core.trees import Node
+from runstow.store.errors import NotFoundError
+from runstow.store.history import checkpoint_names, metrics, moving, refs, runs, snapshots
+from runstow.store.history.entry import Move
+from runstow.store.history.records import BadLine
+from runstow.store.history.refs import Ref
+from runstow.store.history.snapshots import Snapshot
+
+SERIES = "checkpoints"
+
+
+class Remote(Protocol):
+    """As much of `specs.Elsewhere` as a choice by metrics needs."""
+
+    def hashes(self, prefix: str) -> set[str]: ...
+
+    def fetch_ref(self, name: str) -> None: ...
+
+    def fetch(self, digest: str, *, members: bool) -> None: ...
+
+
+def since_removal(ref: Ref) -> list[Move]:
+    """A ref's entries back to its last `rm`, newest first. A damaged line may have been any."""
+    moves = []
+    for item in ref.standing():
+        if isinstance(item, BadLine):
+            raise ref.damage(item)
+        if item.hash is None:
+            break
+        moves.append(item)
+    return moves
+
+
+def of_run(root: Root, newest: Snapshot, remote: Remote | None) -> list[Move]:
+    """The entries in a run's series and in its checkpoint files' own refs, newest first."""
+    series = Ref(root, f"{newest.run}/{SERIES}")
+    if remote and newest.move.store != root.id and not series.exists():
+        remote.fetch_ref(series.name)
+    below = {ref.name[len(newest.run) + 1 :]: ref for ref in refs.each(root, f"{newest.run}/")}
+    named_like_one = checkpoint_names.checkpoints_among(below)
+    moves = []
+    for path, ref in below.items():
+        is_series = os.path.basename(path) == SERIES
+        if (is_series or path in named_like_one) and newest.covers(path, is_folder=False):
+            moves += since_removal(ref)
+    checkpoints = [move for move in moves if not Snapshot.of(move)]
+    return sorted(checkpoints, key=lambda move: move.record["time"], reverse=True)
+
+
+def snapshots_taken_with(ref: Ref) -> list[Move]:
+    """The run's snapshots whose metrics are of a checkpoint that belongs in `ref`.
+
+    The snapshot is taken first, and the job may rotate the checkpoint before it gets its entry.
+    """
+    around = runs.newest_around(ref.root, ref.name)
+    if around is None:
+        return []
+    newest, path = around
+    removed = next((move.record["time"] for move in ref.moves() if move.hash is None), "")
+    found = []
+    for snapshot in snapshots.of_run(ref.root, newest.run):
+        checkpoint = snapshot.move.meta.get(metrics.CHECKPOINT)
+        if snapshot.time > removed and isinstance(checkpoint, str) and _belongs(checkpoint, path):
+            found.append(snapshot.move)
+    return found
+
+
+def _belongs(checkpoint: str, ref_path: str) -> bool:
+    if os.path.basename(ref_path) != SERIES:
+        return checkpoint == ref_path
+    return os.path.dirname(checkpoint) in (ref_path, os.path.dirname(ref_path))
+
+
+def as_entry_of(ref: Ref, snapshot: Snapshot, path: str, remote: Remote | None) -> Move | None:
+    """What a snapshot has at `path`, as if it were an entry of `ref`."""
+    node = node_at(ref.root, snapshot, path, remote)
+    if node is None:
+        return None
+    record = snapshot.move.record | moving.content_fields(node)
+    del record["snapshot"]
+    record["ref"] = ref.name
+    record["source"] = f"{snapshot.source}/{path}"
+    record["meta"] = dict(record["meta"]) if record["meta"].get(metrics.CHECKPOINT) == path else {}
+    record["meta"].pop(metrics.CHECKPOINT, None)
+    move = Move(record)
+    move.expired = snapshot.move.expired
+    return move
+
+
+def full_name(move: Move) -> str:
+    """The name that a checkpoint would have as a ref of its own: `runs/gpt/checkpoint-500`."""
+    if os.path.basename(move.ref) == move.name:
+        return move.ref
+    folder = os.path.basename(os.path.dirname(str(move.record.get("source", ""))))
+    is_beside_ref = os.path.basename(move.ref) == SERIES and folder != SERIES
+    return os.path.join(os.path.dirname(move.ref) if is_beside_ref else move.ref, move.name or "")
+
+
+def node_at(root: Root, snapshot: Snapshot, path: str, remote: Remote | None) -> Node | None:
+    """What a snapshot has at `path`, if it has anything."""
+    node = snapshot.node
+    with suppress(NotFoundError, KeyError):
+        for part in path.split("/"):
+            if node.type != "tree":
+                return None
+            if remote:
+                remote.fetch(node.hash, members=False)
+            node = {each.name: each for each in objects.read_tree(root, node.hash)}[part]
+        return node
+    return None
