@@ -3,6 +3,7 @@
 import itertools
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from runstow.store import Entry, NotFoundError, api
 from runstow.store.system.text import show_size
 
 _ROWS_AT_ONCE = 2000
+_MAX_SCORE_WIDTH = 20
 
 
 @contextmanager
@@ -29,22 +31,38 @@ def _attention_if_warned() -> Iterator[None]:
         sys.exit(output.ATTENTION)
 
 
-@command("ls", "ls runs/llama/")
+@command(
+    "ls",
+    "ls runs/llama/",
+    "ls 'sweep/*/checkpoints' --sort eval_loss",
+    "ls 'sweep/*/checkpoints' --sort eval_accuracy --reverse --best",
+)
 @ref_argument("prefix", default="")
 @click.option("--unnamed", is_flag=True, help="Also what was put without a ref.")
+@click.option("--sort", metavar="KEY", help="Show this number of the meta, the lowest first.")
+@click.option("-r", "--reverse", is_flag=True, help="The highest first.")
+@click.option("--best", is_flag=True, help="Each ref's best entry by KEY, in place of its head.")
 @json_option
-def ls(prefix: str, unnamed: bool, as_json: bool) -> None:
-    """List the refs whose names start with PREFIX."""
+def ls(
+    prefix: str, unnamed: bool, sort: str | None, reverse: bool, best: bool, as_json: bool
+) -> None:
+    """List the refs whose names start with PREFIX, or match it as a glob."""
+    if best and sort is None:
+        raise click.UsageError("--best needs --sort KEY")
     with _attention_if_warned():
-        heads = options.store().ls(prefix, unnamed=unnamed)
-        if as_json:
+        heads = options.store().ls(prefix, unnamed=unnamed, sort=sort, reverse=reverse, best=best)
+        if not heads:
+            output.say(f"no ref matches {prefix!r}" if prefix else "the store has no refs")
+        elif as_json:
             output.json_lines(entry.to_json() for entry in heads)
-        else:
+        elif sort is None:
             output.table(map(_ls_row, heads), right=[1], shrink=output.on_screen(3))
-        for one, other in itertools.pairwise(heads):
-            if one.ref == other.ref:
+        else:
+            _print_scores(heads, sort)
+        for name, tips in Counter(entry.ref for entry in heads).items():
+            if tips > 1:
                 warnings.warn(
-                    f"{one.ref} was moved on several nodes at once; `runstow tag` settles it",
+                    f"{name} was moved on several nodes at once; `runstow tag` settles it",
                     stacklevel=1,
                 )
 
@@ -52,33 +70,74 @@ def ls(prefix: str, unnamed: bool, as_json: bool) -> None:
 def _ls_row(entry: Entry) -> list[str]:
     to_the_minute = output.local_time(entry.time).rpartition(":")[0]
     label = f"(no ref) {entry.name}" if entry.ref.startswith("/") else entry.ref
+    if entry.expired:
+        label += " (expired)"
     return [f"{entry.hash:.12}", show_size(entry.size or 0), to_the_minute, label]
 
 
-@command("log runs/gpt/checkpoints -n 10", "log gpt/best --json | jq .meta")
+def _print_scores(entries: list[Entry], key: str) -> None:
+    from runstow.store.repository import metrics  # A plain `ls` starts faster without it.
+
+    rows = [[key, "STEP", "HASH", "SIZE", "TIME", "REF"]]
+    for entry in entries:
+        score = _cell(entry.meta.get(key))
+        rows.append([score, _cell(metrics.step_of(entry)), *_ls_row(entry)])
+    output.table(rows, right=[0, 1, 3], shrink=output.on_screen(5))
+    if not any(key in entry.meta for entry in entries):
+        output.say(f"none of these entries has {key!r}{metrics.keys_hint(entries)}")
+
+
+def _cell(value: Any) -> str:
+    text = "-" if value is None else output.value_text(_rounded(value))
+    return output.fit(text, _MAX_SCORE_WIDTH)
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.6g}") if isinstance(value, float) else value
+
+
+@command(
+    "log runs/gpt/checkpoints -n 10",
+    "log runs/gpt/checkpoints --plot eval_loss",
+    "log gpt/best --json | jq .meta",
+)
 @ref_argument("name")
 @click.option(
     "-n", "--limit", type=click.IntRange(0), metavar="N", help="Only the newest N entries."
 )
+@click.option("--plot", "plot_key", metavar="KEY", help="Draw this number of the meta over steps.")
 @json_option
-def log(name: str, limit: int | None, as_json: bool) -> None:
+def log(name: str, limit: int | None, plot_key: str | None, as_json: bool) -> None:
     """Show a ref's history, newest first."""
+    if as_json and plot_key is not None:
+        raise click.UsageError("--plot has no JSON form; --json alone gives each entry's meta")
     store = options.store()
     with _attention_if_warned():
         entries = itertools.islice(api.history(store, name), limit)
         if as_json:
             output.json_lines(entry.to_json() for entry in entries)
             return
+        if plot_key is not None:
+            from runstow.cli import plot
+
+            plot.show(name, entries, plot_key)
+            return
         numbered = enumerate(entries)
         # A page at a time, so that a long history starts printing at once.
         while page := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
             has_hosts = any(entry.store != api.id_of(store) for _, entry in page)
-            rows = [_log_row(index, entry, with_host=has_hosts) for index, entry in page]
+            has_names = len({entry.name for _, entry in page if entry.hash}) > 1
+            rows = [
+                _log_row(index, entry, with_host=has_hosts, with_name=has_names)
+                for index, entry in page
+            ]
             output.table(rows, right=[3], shrink=output.on_screen(4))
 
 
-def _log_row(index: int, entry: Entry, *, with_host: bool) -> list[str]:
+def _log_row(index: int, entry: Entry, *, with_host: bool, with_name: bool) -> list[str]:
     meta = dict(entry.to_json()["meta"])
+    if sys.stdout.isatty():
+        meta = {key: _rounded(value) for key, value in meta.items()}
     notes = []
     if with_host:
         notes.append(f"[{entry.host}]")
@@ -88,6 +147,8 @@ def _log_row(index: int, entry: Entry, *, with_host: bool) -> list[str]:
         notes.append("(tag)")
     if meta.pop("partial", None) is True:
         notes.append("(partial)")
+    if with_name and entry.name:
+        notes.append(entry.name)
     notes += filter(None, [entry.message, output.pairs(meta)])
     content = ["removed", ""]
     if entry.hash:

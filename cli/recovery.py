@@ -159,6 +159,8 @@ def repairs(folder: str, as_json: bool) -> None:
     run_folders = [report["path"] for report in RunReports(repository).of_existing_runs()]
     found = repair_history.within(repository, os.path.realpath(folder), run_folders)
     found = [repair for repair in found if not repair.is_undo]
+    if not found:
+        output.say("nothing was repaired" + ("" if folder == "/" else f" in {folder}"))
     if as_json:
         output.json_lines(repair.to_json() for repair in found)
         return

@@ -83,9 +83,11 @@ def du(prefix: str, as_json: bool) -> None:
     """
     with output.progress_bar("measuring"):
         runs = options.store().du(prefix)
-    if as_json:
+    if not runs:
+        output.say(f"no run is at or below {prefix!r}" if prefix else "the store has no runs")
+    elif as_json:
         output.json_lines(map(dataclasses.asdict, runs))
-    elif runs:
+    else:
         rows = [["SIZE", "OWN", "RUN"]]
         for run in runs:
             name = "(no ref)" if run.name == "/" else run.name

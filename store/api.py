@@ -217,23 +217,36 @@ class Store:
         with objects.open_blob(self._root, self._file(spec).hash) as source:
             return values.load(source, values.choose(source, spec, name), rows, framework)
 
-    def ls(self, prefix: str = "", *, unnamed: bool = False) -> list[Entry]:
+    def ls(
+        self,
+        prefix: str = "",
+        *,
+        unnamed: bool = False,
+        sort: str | None = None,
+        reverse: bool = False,
+        best: bool = False,
+    ) -> list[Entry]:
         """The head of each ref whose name starts with `prefix`; for a fork, each of its tips.
 
-        A head that has expired is left out. With `unnamed`, it also lists what was put without a
-        ref, whose `ref` is "/" and its hash.
+        A `prefix` that starts no name is read as a glob. A head that has expired is left out. With
+        `unnamed`, it also lists what was put without a ref, whose `ref` is "/" and its hash.
+        `sort` is a key of meta: the lowest number is first, or with `reverse`, the highest. With
+        `best`, each ref is listed by its entry that sorts first, which may have expired.
         """
+        from runstow.store.history import heads
+
+        if best and sort is None:
+            raise InputError("best needs a key to sort by")
         root = opening.open_store(self._root)
         prefix = naming.to_list(root, prefix)
-        heads: list[Entry] = []
-        for ref in refs.each(root, prefix.removeprefix("ref:"), pins=unnamed):
+        found: list[Entry] = []
+        for ref in heads.matching(root, prefix.removeprefix("ref:"), pins=unnamed):
             try:
-                tips_by_hash = {tip.hash: tip for tip in ref.tips() if tip.hash and not tip.expired}
+                found += heads.entries_of(ref, sort if best else None, highest=reverse)
             except DamageError as error:
                 warnings.warn(str(error), DamageWarning, stacklevel=2)
-            else:
-                heads += tips_by_hash.values()
-        return sorted(heads, key=lambda entry: entry.ref)
+        # A run and its series have the same best entry.
+        return heads.in_order(list(dict.fromkeys(found)), sort, reverse=reverse)
 
     def log(self, name: str, limit: int | None = None) -> list[Entry]:
         """A ref's entries, newest first. A damaged line gives a warning."""
