@@ -1,16 +1,49 @@
 """What a watch, an agent and a single pass can be told."""
 
 import fnmatch
+import functools
+import re
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pathspec import Pattern
 
 
 def matches(relative: str, globs: tuple[str, ...]) -> bool:
-    """Whether a glob matches a path below the watch, or any end of it that starts a name."""
-    for glob in globs:
-        for pattern in (glob.removeprefix("**/"), f"*/{glob}"):
-            if fnmatch.fnmatchcase(relative, pattern.rstrip("/")):
-                return True
-    return False
+    """Whether a glob matches a path below the watch, in either of the two ways."""
+    return any(_matches_an_end(relative, glob) or _matches_as_git(relative, glob) for glob in globs)
+
+
+def _matches_an_end(relative: str, glob: str) -> bool:
+    """The whole path, or any end of it that starts a name. Here `*` also matches a slash."""
+    patterns = (glob.removeprefix("**/"), f"*/{glob}")
+    return any(fnmatch.fnmatchcase(relative, pattern.rstrip("/")) for pattern in patterns)
+
+
+def _matches_as_git(relative: str, glob: str) -> bool:
+    """As a line of a .gitignore at the top of the watch."""
+    pattern = _git_pattern(glob)
+    if pattern is None or pattern.match_file(relative) is None:
+        return False
+    # Git also matches all that is in a matching folder. That must not make logs of those files.
+    folder = relative.rpartition("/")[0]
+    return glob.endswith("/**") or pattern.match_file(folder) is None
+
+
+@functools.cache
+def _git_pattern(glob: str) -> "Pattern | None":
+    """None for a glob without a folder, which `_matches_an_end` covers, and for an invalid one."""
+    line = re.sub(r"^(\./)+", "/", glob).rstrip("/")
+    if "/" not in line:
+        return None
+    from pathspec import lookup_pattern
+
+    try:
+        # The slash keeps a first # or ! a part of the name.
+        return lookup_pattern("gitignore")("/" + line.removeprefix("/"))
+    except (ValueError, re.error):
+        return None
 
 
 @dataclass(frozen=True)

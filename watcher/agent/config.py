@@ -4,6 +4,7 @@ import difflib
 import os
 import shlex
 import tomllib
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -63,7 +64,11 @@ def _count_or_zero(value: Any) -> int:
 
 
 def _globs(value: Any) -> tuple[str, ...]:
-    return tuple(map(_text, _require(value, list, 'a list such as ["*.jsonl"]')))
+    globs = tuple(map(_text, _require(value, list, 'a list such as ["*.jsonl"]')))
+    for glob in globs:
+        if glob.startswith("!"):
+            warnings.warn(f"{glob!r} makes no exception; its ! is a part of the name", stacklevel=1)
+    return globs
 
 
 def _command(value: Any) -> tuple[str, ...]:
