@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.repository import Repository, names
+from runstow.store.system import variables
 from runstow.store.system.paths import is_within
 from runstow.store.system.text import shell_word
 from runstow.watcher.settings import Watch
@@ -27,7 +28,7 @@ def parse(text: str, name: str | None = None) -> Watch:
     if name is None and equals and "/" not in before and not os.path.isdir(text):
         name = before
         text = after
-    path = os.path.expanduser(text)
+    path = variables.expand_path(text)
     if name is None:
         name = os.path.basename(os.path.abspath(path))
     names.escape(name)  # which refuses what is not a ref name

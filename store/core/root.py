@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 
 from runstow.store.errors import DamageError, InputError, NotFoundError
-from runstow.store.system import disk
+from runstow.store.system import disk, variables
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.store.system.paths import is_within
 
@@ -31,7 +31,9 @@ class Root:
 
     def __init__(self, path: str | None, clock: Clock = SYSTEM_CLOCK) -> None:
         self.is_default = path is None and not os.environ.get("RUNSTOW_STORE")
-        self.path = os.path.realpath(os.path.expanduser(default_path() if path is None else path))
+        self.path = os.path.realpath(
+            variables.expand_path(default_path() if path is None else path)
+        )
         self.clock = clock
         self.id = ""
         self.shared = False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from runstow.store.core.root import Root
 from runstow.store.errors import DamageError
-from runstow.store.system import disk
+from runstow.store.system import disk, variables
 from runstow.store.system.versions import FileVersion
 
 _FILE = "remote.json"
@@ -33,7 +33,8 @@ def configured(root: Root) -> str | None:
 
 
 def from_environment() -> str | None:
-    return os.environ.get("RUNSTOW_REMOTE") or None
+    url = os.environ.get("RUNSTOW_REMOTE")
+    return variables.expand_remote(url) if url else None
 
 
 def recorded(root: Root) -> Setting | None:
@@ -65,9 +66,9 @@ def recorded_version(root: Root) -> FileVersion | None:
 
 def write(root: Root, setting: Setting) -> None:
     """Replace remote.json durably. A path is recorded as an absolute one."""
-    url = setting.url
+    url = variables.expand_remote(setting.url)
     if "://" not in url:
-        url = os.path.abspath(os.path.expanduser(url))
+        url = os.path.abspath(url)
     fields = {"url": url}
     if setting.agent_config is not None:
         fields["agent_config"] = setting.agent_config

@@ -4,6 +4,7 @@ import os
 import re
 
 from runstow.store.errors import InputError
+from runstow.store.system import variables
 
 _FILE_SCHEME = "file://"
 
@@ -30,7 +31,7 @@ def local_path(url: str) -> str:
 def normalized(url: str) -> str:
     """One spelling for each place: an absolute path, or a URL without a slash at its end."""
     if is_path(url):
-        return os.path.abspath(os.path.expanduser(local_path(url)))
+        return os.path.abspath(variables.expand_path(local_path(url)))
     return url.rstrip("/")
 
 

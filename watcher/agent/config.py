@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from runstow.store.errors import InputError
+from runstow.store.system import variables
 from runstow.store.system.text import parse_duration, parse_size
 from runstow.watcher import watches
 from runstow.watcher.settings import Config, Watch
@@ -148,13 +149,11 @@ def load(path: str | None, folders: tuple[str, ...] = (), **overrides: Any) -> C
         found.append(replace(watch, **(watch_defaults | watch_overrides)))
 
     for key in values.keys() & {"store", "metrics_file", "remote"}:
-        is_url = key == "remote" and "://" in values[key]
-        if not is_url:
-            values[key] = _from(base, values[key])
+        values[key] = _from(base, values[key], is_remote=key == "remote", where=f"{path}: {key}: ")
     if "on_event" in values:
         program, *arguments = values["on_event"]
         if "/" in program:  # A bare name is looked up in $PATH.
-            values["on_event"] = (_from(base, program), *arguments)
+            values["on_event"] = (_from(base, program, where=f"{path}: on_event: "), *arguments)
     return Config(found, **(values | overrides))
 
 
@@ -163,16 +162,20 @@ def _take_watch_keys(values: dict[str, Any]) -> dict[str, Any]:
     return {key: values.pop(key) for key in _WATCH_KEYS.keys() & values.keys()}
 
 
-def _from(base: str, path: str) -> str:
-    """A relative path starts at the directory of the configuration file."""
-    return os.path.join(base, os.path.expanduser(path))
+def _from(base: str, path: str, *, is_remote: bool = False, where: str) -> str:
+    """Replace variables. A relative path starts at the directory of the configuration file."""
+    expand = variables.expand_remote if is_remote else variables.expand_path
+    try:
+        return expand(path, base)
+    except InputError as error:
+        raise InputError(f"{where}{error}") from None
 
 
 def _watch_of(table: Any, base: str, defaults: dict[str, Any], *, where: str) -> Watch:
     own = _parse_table(table, _WATCH_KEYS | {"path": _text, "name": _text}, where=where)
     if "path" not in own:
         raise InputError(f"{where}path: it is missing")
-    folder = _from(base, own.pop("path"))
+    folder = _from(base, own.pop("path"), where=f"{where}path: ")
     name = own.pop("name", os.path.basename(os.path.abspath(folder)))
     try:
         watch = watches.parse(folder, name)
