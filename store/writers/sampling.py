@@ -16,7 +16,7 @@ from runstow.store.system import disk, progress
 from runstow.store.system.source import open_file, read_small
 from runstow.store.tensors.formats import npy
 from runstow.store.writers import coverage
-from runstow.store.writers.prefix_rules import Rule, rule_for
+from runstow.store.writers.prefix_rules import Rule, rule_for, warn_of_unmatched
 
 MAX_EPOCH_ROWS = 1 << 31
 _INDEX_DTYPE = np.dtype(np.int64)
@@ -143,6 +143,7 @@ def _read_tasks(source: str, options: Options) -> list[_Task]:
         first_token += token_count
     if not tasks:
         raise InputError(f"{source} has no task folder")
+    warn_of_unmatched(options.rules, [task.name for task in tasks])
     return tasks
 
 

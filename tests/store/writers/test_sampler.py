@@ -113,3 +113,14 @@ def test_sampling_stopped_at_every_step(in_memory):
 
 def test_sampling_through_a_power_cut(image):
     faults.power_cuts(image, *_sampling_over_an_old_output(image.path / "out"))
+
+
+def test_a_rule_that_matches_no_task_is_named():
+    _tokenized()
+    write("prefix_config.yaml", "- prefix: Math\n- prefix: math*\n- prefix: code\n- prefix: chat\n")
+    with pytest.warns(UserWarning) as caught:
+        sample_tokens("tokenized", "out", "prefix_config.yaml", epochs=1)
+    case, pattern, absent = (str(warning.message) for warning in caught)
+    assert "'Math' matches no task; upper and lower case count" in case
+    assert "'math*' matches no task; it is the start of a name" in pattern
+    assert "'code' matches no task; the tasks are chat" in absent
