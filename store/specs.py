@@ -332,11 +332,11 @@ def _find_hash(root: Root, prefix: str, elsewhere: Elsewhere | None) -> Found:
 
 def _why_absent(root: Root, prefix: str) -> NotFoundError:
     """The error for a hash that has no content: it has expired, is lost, or was never known."""
-    naming = [move for move in _all_moves(root) if move.hash and move.hash.startswith(prefix)]
-    if not naming:
+    entries = [move for move in _all_moves(root) if move.hash and move.hash.startswith(prefix)]
+    if not entries:
         return NotFoundError(f"no content has the hash {prefix}")
-    if all(move.expired for move in naming):
-        return KnownExpiredError(f"{prefix[:12]} has expired", naming[0].hash or "")
+    if all(move.expired for move in entries):
+        return KnownExpiredError(f"{prefix[:12]} has expired", entries[0].hash or "")
     return objects.missing(prefix)
 
 

@@ -79,7 +79,7 @@ def _is_configured(local: Root, url: str) -> bool:
 
 def _require_place_for_new_store(local: Root, url: str, path: str, *, unattended: bool) -> None:
     """Refuse what may be a typo and, if unattended, what may be an unmounted disk."""
-    if not url.startswith(("/", ".", "~", "file://")):
+    if not url.startswith(("/", ".", "~", "$", "file://")):
         raise InputError(
             f"{url} is neither a URL nor a store; to make a store there, write ./{url}"
         )

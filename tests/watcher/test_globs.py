@@ -55,7 +55,7 @@ def test_a_configured_run_is_stored_without_them(run, store):
         write(run / path, "1")
     text = '[[watch]]\npath = "run"\nignore = ["**/wandb/**", "./x"]'
     [watch] = config.load(str(write("agent.toml", text))).watches
-    recover(run, watch=watch)
+    recover(run, watch={"ignore": watch.ignore})
     assert set(files_in(store, "run")) == {"ckpt_step_1.bin", "a/x/f"}
 
 
