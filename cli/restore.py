@@ -14,7 +14,7 @@ from runstow.store.system.text import count, shell_word, show_size, show_time
     "restore runs/gpt",
     "restore runs/gpt/final model",
     "restore 'runs/gpt@{step=1200}' --force",
-    "restore runs/gpt yesterday --at '1d ago'",
+    "restore runs/gpt old --at yesterday",
 )
 @ref_argument("name")
 @click.argument("destination", metavar="[DEST]", type=options.PATH, required=False)
@@ -24,8 +24,9 @@ from runstow.store.system.text import count, shell_word, show_size, show_time
 def restore(name: str, destination: str | None, at: str | None, force: bool, as_json: bool) -> None:
     """Bring back a run, by default to where it was.
 
-    NAME is a run, a prefix of many runs, a folder or a file in one, or a tag of a snapshot. What
-    the store lacks is fetched from its remote. Other files in DEST are left alone.
+    NAME is a run, a prefix of many runs, a folder or a file in one, or a tag of a snapshot; or
+    the path that it had. What the store lacks is fetched from its remote. Other files in DEST are
+    left alone.
     """
     with output.progress_bar("restoring"):
         result = options.store().restore(name, destination, at=at, force=force)

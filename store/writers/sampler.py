@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from runstow.store import api
+from runstow.store import api, naming
 from runstow.store.api import PathLike, Store
 from runstow.store.errors import DamageError, InputError, NotFoundError
 from runstow.store.producers import tokens
@@ -107,7 +107,7 @@ class _Results:
     def __init__(self, store: Store, ref: str, output: str) -> None:
         self._store = store
         self._repository = Repository.of(store)
-        self._ref = self._repository.ref(ref)
+        self._ref = self._repository.ref(naming.to_change(api.root_of(store), ref))
         self._output = output
 
     def publish(self, path: str, fields: Record) -> str:

@@ -2,6 +2,7 @@ import os
 
 import faults
 import numpy as np
+import pytest
 import scenes
 from helpers import cli, contents, left, recover, write
 
@@ -83,7 +84,7 @@ def test_an_identical_request_is_answered_from_the_store(store):
     first = cli(*SAMPLE, "--ref", "sampled")
     result, source = contents("out"), store.put("tokenized", "input")
     assert "taken" not in cli(*SAMPLE, "--ref", "sampled", "--seed", "7").err
-    again = cli(*SAMPLE, "--ref", "sampled", "--tokenized-path", "input")
+    again = cli(*SAMPLE, "--ref", "./sampled/", "--tokenized-path", "input")
     assert "taken from the store" in again.err and again.out == first.out
     assert contents("out") == result == contents(store.resolve("sampled"))
     assert (
