@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
-from runstow.store import naming, specs
+from runstow.store import entries, naming, specs
 from runstow.store.core import locking, names, objects, opening, views
 from runstow.store.core.checksums import Record
 from runstow.store.core.root import GRACE_SECONDS, Root
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from runstow.store.restoring.results import Restored
 
 PathLike = str | os.PathLike[str]
+Spec = str | Entry
 _T = TypeVar("_T")
 
 
@@ -43,6 +44,7 @@ class Store:
 
     The first write creates it. One object may be used from many threads and forked processes.
     What it lacks is fetched from `remote`, else $RUNSTOW_REMOTE, else the one that it records.
+    In place of a spec, an `Entry` means that very entry; in place of a ref's name, its ref.
     """
 
     def __init__(self, path: PathLike | None = None, *, remote: str | None = None) -> None:
@@ -70,12 +72,12 @@ class Store:
     def put(
         self,
         source: PathLike | BinaryIO | bytes | bytearray | memoryview,
-        ref: str | None = None,
+        ref: str | Entry | None = None,
         *,
         message: str = "",
         meta: Mapping[str, Any] | None = None,
         name: str | None = None,
-        made_from: Iterable[str] = (),
+        made_from: Spec | Iterable[Spec] = (),
         follow_links: bool = False,
     ) -> str:
         """Store a file, a directory, bytes or a binary stream, durably. Returns its hash.
@@ -87,7 +89,7 @@ class Store:
         from runstow.store.history import putting
 
         fields = refs.note(message, meta) | lineage(self, made_from)
-        target = None if ref is None else naming.ref_to_change(self._root, ref)
+        target = None if ref is None else _ref_to_change(self._root, ref)
         if name is not None:
             putting.check_name(name)
         if not isinstance(source, str | os.PathLike):
@@ -105,9 +107,12 @@ class Store:
 
         return Fetcher(opening.create(self._root), url)
 
-    def _find(self, spec: str) -> specs.Found:
+    def _find(self, spec: Spec) -> specs.Found:
         elsewhere = self._origin()
-        return specs.find(opening.open_store(self._root), spec, elsewhere)
+        root = opening.open_store(self._root)
+        if isinstance(spec, Entry):
+            return entries.find(root, spec, elsewhere)
+        return specs.find(root, spec, elsewhere)
 
     def _fetching(self, work: Callable[[], _T], *nodes: Node) -> _T:
         """Run `work`; if it finds content missing, fetch that from the remote and run it again."""
@@ -121,32 +126,33 @@ class Store:
             elsewhere.fetch(node.hash, members=True)
         return work()
 
-    def hash(self, spec: str) -> str:
+    def hash(self, spec: Spec) -> str:
         """The full hash that `spec` means now."""
         return self._find(spec).node.hash
 
-    def resolve(self, spec: str, *, verify: bool = False) -> Path:
+    def resolve(self, spec: Spec, *, verify: bool = False) -> Path:
         """A read-only path, safe from gc for 24 hours. With `verify`, every byte is hashed."""
         node = self._find(spec).node
         return Path(self._fetching(lambda: views.view(self._root, node, verify=verify), node))
 
-    def _file(self, spec: str) -> Node:
+    def _file(self, spec: Spec) -> Node:
         """The file that `spec` means, fetched if it is not here."""
         node = self._find(spec).node
         if node.type == "tree":
-            raise InputError(f"{spec} is a directory; name a file in it as SPEC//path, or use get")
+            text = entries.as_spec(spec)
+            raise InputError(f"{text} is a directory; name a file in it as SPEC//path, or use get")
         self._require_whole(node)
         return node
 
     def _require_whole(self, node: Node) -> None:
         self._fetching(lambda: objects.require_whole(self._root, node), node)
 
-    def cat(self, spec: str, out: BinaryIO) -> None:
+    def cat(self, spec: Spec, out: BinaryIO) -> None:
         """Write a file's bytes to `out`. If they are damaged, it raises before the last MiB."""
         for block in objects.read_blob(self._root, self._file(spec).hash):
             out.write(block)
 
-    def open(self, spec: str, *, verify: bool = True) -> BinaryIO:
+    def open(self, spec: Spec, *, verify: bool = True) -> BinaryIO:
         """A file's bytes as a seekable, read-only binary file. gc and pack don't disturb it.
 
         A plain file is hashed first, unless `verify` is false. A packed one is checked by its
@@ -156,7 +162,7 @@ class Store:
 
         return reading.open_file(self._root, self._file(spec).hash, verify=verify)
 
-    def get(self, spec: str, destination: PathLike, *, overwrite: bool = False) -> Path:
+    def get(self, spec: Spec, destination: PathLike, *, overwrite: bool = False) -> Path:
         """Make a verified, writable copy. Returns where it is."""
         from runstow.store.core.export import export
 
@@ -167,7 +173,7 @@ class Store:
 
     def restore(
         self,
-        name: str,
+        name: str | Entry,
         destination: PathLike | None = None,
         *,
         at: str | datetime | None = None,
@@ -176,22 +182,33 @@ class Store:
         """Bring back all at or below `name`, by default to where it was, verified and durable.
 
         `at` is a time, such as "3h ago". Only with `force` is a file that differs replaced, as a
-        repair that `runstow undo` takes back.
+        repair that `runstow undo` takes back. An entry that is no snapshot comes back alone.
         """
-        from runstow.store.restoring import restorer
+        from runstow.store.history.snapshots import Snapshot
+        from runstow.store.restoring import one_entry, restorer
 
         target = None if destination is None else os.fspath(destination)
         when = at.isoformat(timespec="microseconds") if isinstance(at, datetime) else at
+        if isinstance(name, Entry):
+            if at is not None:
+                raise InputError("give an entry or `at`, not both")
+            move = self._find(name).entry
+            assert move
+            snapshot = Snapshot.of(move)
+            if not snapshot or not entries.is_in_history(self._root, move):
+                return one_entry.restore(self._root, self._origin(), move, target, force=force)
+            name = f"ref:{snapshot.run}"
+            when = snapshot.time
         return restorer.restore(self._root, self._origin(), name, target, when, force=force)
 
-    def show(self, spec: str, *, check: bool = False) -> dict[str, Any]:
+    def show(self, spec: Spec, *, check: bool = False) -> dict[str, Any]:
         """What `show --json` prints. Only with `check` is more than the headers read."""
         from runstow.store.tensors import show
 
         found = self._find(spec)
         return self._fetching(lambda: show.show(self._root, found, check=check), found.node)
 
-    def diff(self, old: str, new: str, *, paths_only: bool = False) -> list[dict[str, Any]]:
+    def diff(self, old: Spec, new: Spec, *, paths_only: bool = False) -> list[dict[str, Any]]:
         """What `diff --json` prints. Equal content gives an empty list."""
         from runstow.store.tensors.diff import Differ
 
@@ -202,7 +219,7 @@ class Store:
 
     def tensor(
         self,
-        spec: str,
+        spec: Spec,
         name: str | None = None,
         *,
         rows: slice | range | None = None,
@@ -215,7 +232,8 @@ class Store:
         from runstow.store.tensors import values
 
         with objects.open_blob(self._root, self._file(spec).hash) as source:
-            return values.load(source, values.choose(source, spec, name), rows, framework)
+            tensor = values.choose(source, entries.as_spec(spec), name)
+            return values.load(source, tensor, rows, framework)
 
     def ls(
         self,
@@ -248,15 +266,19 @@ class Store:
         # A run and its series have the same best entry.
         return heads.in_order(list(dict.fromkeys(found)), sort, reverse=reverse)
 
-    def log(self, name: str, limit: int | None = None) -> list[Entry]:
+    def log(self, name: str | Entry, limit: int | None = None) -> list[Entry]:
         """A ref's entries, newest first. A damaged line gives a warning."""
         return list(itertools.islice(history(self, name), limit))
 
-    def _ref(self, name: str) -> Ref:
+    def _ref(self, name: str | Entry) -> Ref:
         """A ref that must exist. Its logs are fetched if they are not here."""
         elsewhere = self._origin()
         fetch = elsewhere.fetch_ref if elsewhere else None
-        ref = naming.ref_to_read(opening.open_store(self._root), name, fetch)
+        root = opening.open_store(self._root)
+        if isinstance(name, Entry):
+            ref = Ref.recorded(root, name.ref)
+        else:
+            ref = naming.ref_to_read(root, name, fetch)
         if elsewhere and not ref.exists():
             elsewhere.fetch_ref(ref.name)
         if not ref.exists():
@@ -265,10 +287,10 @@ class Store:
 
     def tag(
         self,
-        name: str,
-        spec: str,
+        name: str | Entry,
+        spec: Spec,
         *,
-        expect: str | None = None,
+        expect: str | Entry | None = None,
         message: str = "",
         meta: Mapping[str, Any] | None = None,
     ) -> str:
@@ -276,9 +298,11 @@ class Store:
 
         With `expect`, only if the ref holds that hash now; "" expects no such ref.
         """
-        ref = naming.ref_to_change(opening.open_store(self._root), name)
+        ref = _ref_to_change(opening.open_store(self._root), name)
         fields = refs.note(message, meta)
-        if expect:
+        if isinstance(expect, Entry):
+            expect = expect.hash or ""
+        elif expect:
             expect = specs.parse_hash(expect)
         node, entry = self._find(spec)
         if entry:
@@ -296,14 +320,16 @@ class Store:
             ref.move("tag", node, fields, expect, differs_in=fields)
         return node.hash
 
-    def rm(self, name: str, *, recursive: bool = False) -> None:
+    def rm(self, name: str | Entry, *, recursive: bool = False) -> None:
         """Retire a ref, or let go of a hash that was put without one. `gc` frees the space.
 
-        With `recursive`, it retires every ref at or below `name`.
+        With `recursive`, it retires every ref at or below `name`. An entry must be the head.
         """
         from runstow.store.history import removing
 
         root = opening.open_store(self._root)
+        if isinstance(name, Entry):
+            name = entries.name_to_remove(root, name)
         if recursive:
             removing.remove_all(root, naming.require_named(naming.to_remove(root, name)))
         else:
@@ -316,18 +342,24 @@ class Store:
         root = opening.open_store(self._root)
         return run_usage.by_run(root, naming.to_read(root, prefix))
 
-    def which(self, spec_or_path: PathLike) -> list["Holder"]:
+    def which(self, spec_or_path: PathLike | Entry) -> list["Holder"]:
         """The entries that hold these bytes, or held them, also inside trees."""
         from runstow.store.history import search
 
         root = opening.open_store(self._root)
+        digest = self._hash_to_look_for(spec_or_path)
+        return [holder for _, holder in search.holders(root, {digest})]
+
+    def _hash_to_look_for(self, spec_or_path: PathLike | Entry) -> str:
+        from runstow.store.history import search
+
+        if isinstance(spec_or_path, Entry):
+            return entries.hash_of(spec_or_path)
         text = os.fspath(spec_or_path)
         looks_like_path = not isinstance(spec_or_path, str) or text.startswith(("/", "./"))
         if looks_like_path or os.path.exists(text):
-            digest = search.identify(root, os.path.realpath(text)).hash
-        else:
-            digest = self._hash_even_if_gone(text)
-        return [holder for _, holder in search.holders(root, {digest})]
+            return search.identify(self._root, os.path.realpath(text)).hash
+        return self._hash_even_if_gone(text)
 
     def _hash_even_if_gone(self, spec: str) -> str:
         if names.is_hash(spec):
@@ -404,6 +436,10 @@ class Store:
         raise InputError("no remote: give its URL, or record one with `runstow remote URL`")
 
 
+def _ref_to_change(root: Root, name: str | Entry) -> Ref:
+    return naming.ref_to_change(root, entries.as_name(root, name))
+
+
 def root_of(store: Store) -> Root:
     """A store's root, for `repository`, through which the rest of runstow uses a `Store`."""
     return store._root
@@ -414,15 +450,15 @@ def id_of(store: Store) -> str:
     return store._root.id
 
 
-def lineage(store: Store, made_from: Iterable[str]) -> Record:
+def lineage(store: Store, made_from: Spec | Iterable[Spec]) -> Record:
     """The field of an entry that says what it was made from."""
-    inputs = [made_from] if isinstance(made_from, str) else list(made_from)
+    inputs = [made_from] if isinstance(made_from, str | Entry) else list(made_from)
     if not inputs:
         return {}
-    return {"from": [{"spec": spec, "hash": store.hash(spec)} for spec in inputs]}
+    return {"from": [{"spec": entries.as_spec(spec), "hash": store.hash(spec)} for spec in inputs]}
 
 
-def history(store: Store, name: str) -> Iterator[Move]:
+def history(store: Store, name: str | Entry) -> Iterator[Move]:
     """Like `Store.log`, but one entry at a time, and with all that each records."""
     for item in store._ref(name).standing():
         if isinstance(item, Move):

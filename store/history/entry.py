@@ -30,6 +30,13 @@ class Entry:
         return str(self._record["ref"])
 
     @property
+    def spec(self) -> str:
+        """A spec that goes on meaning this entry when its ref moves."""
+        if self.ref.startswith("/"):  # It was put without a ref.
+            return self.ref.removeprefix("/")
+        return f"{self.ref}@{{{self._record['time']}}}"
+
+    @property
     def op(self) -> str:
         return str(self._record["op"])
 

@@ -9,5 +9,6 @@ staging       verified copies, in a hidden folder of the destination
 replacing     moving them into place as a repair, which `undo` takes back
 placing       those three, in order
 restorer      from a name to a result
+one_entry     from one entry to a result
 lineage       which node's snapshot a job carries on from
 """
