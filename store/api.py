@@ -21,6 +21,7 @@ from runstow.store.history.refs import Ref
 from runstow.store.remotes import setting
 
 if TYPE_CHECKING:
+    from runstow.store.browsing import Browser
     from runstow.store.history.search import Holder
     from runstow.store.maintenance.gc import Collected
     from runstow.store.maintenance.run_usage import Usage
@@ -443,6 +444,13 @@ def _ref_to_change(root: Root, name: str | Entry) -> Ref:
 def root_of(store: Store) -> Root:
     """A store's root, for `repository`, through which the rest of runstow uses a `Store`."""
     return store._root
+
+
+def browser_of(store: Store) -> "Browser":
+    """A store's paths, for `filesystem`."""
+    from runstow.store.browsing import Browser
+
+    return Browser(store._root, store._origin)
 
 
 def id_of(store: Store) -> str:
