@@ -156,8 +156,7 @@ class Store:
     def open(self, spec: Spec, *, verify: bool = True) -> BinaryIO:
         """A file's bytes as a seekable, read-only binary file. gc and pack don't disturb it.
 
-        A plain file is hashed first, unless `verify` is false. A packed one is checked by its
-        CRCs as it is read.
+        It is hashed first. Without `verify`, it is checked only as `tensor` checks it.
         """
         from runstow.store.core import reading
 

@@ -17,7 +17,6 @@ from runstow.store.core.root import Root
 from runstow.store.errors import DamageError, FormatError, NotFoundError
 from runstow.store.system import locks
 from runstow.store.system.source import FileSource, Source, digest_of
-from runstow.store.system.versions import FileVersion
 
 _BUFFER_BYTES = 64 << 10
 _CHECKS_REMEMBERED = 4096
@@ -32,36 +31,37 @@ class StoredFile(io.BufferedReader):
 
 
 def open_file(root: Root, digest: str, *, verify: bool) -> StoredFile:
-    """Open a file that is in the store. With `verify`, a plain one is hashed first."""
+    """Open a file that is in the store. With `verify`, it is hashed first."""
     with ExitStack() as stack:
         # A blob lives as long as its descriptor, but pieces are opened only as they are read.
         source = stack.enter_context(objects.open_blob(root, digest))
         if not isinstance(source, FileSource):
             with suppress(OSError, locks.UnsafeError):  # The store is read-only, or full.
                 stack.enter_context(scratch.holding(root, digest))
-        elif verify:
+        # Packed content too: torch.load hides an error in a read behind one of its own.
+        if verify:
             _check_once(root, digest, source)
         return StoredFile(_RawFile(root, digest, source, stack.pop_all()))
 
 
 @functools.lru_cache(_CHECKS_REMEMBERED)
-def _passed_checks(digest: str, device: int) -> set[FileVersion]:
-    """The versions of a blob that this process has hashed. Parquet readers open a file often."""
+def _passed_checks(store_path: str, digest: str) -> set[int | None]:
+    """The fingerprints with which this process has hashed a file. Parquet readers open it often."""
     return set()
 
 
-def _check_once(root: Root, digest: str, blob: FileSource) -> None:
-    passed = _passed_checks(digest, blob.status.st_dev)
-    version = FileVersion.of(blob.status)
-    if version not in passed or objects.is_suspect(root, digest):
-        _check(root, digest, blob)
-        passed.add(version)
+def _check_once(root: Root, digest: str, source: Source) -> None:
+    passed = _passed_checks(root.path, digest)
+    fingerprint = objects.fingerprint(root, digest)
+    if fingerprint not in passed:
+        _check(root, digest, source)
+        passed.add(fingerprint)
 
 
-def _check(root: Root, digest: str, blob: FileSource) -> None:
+def _check(root: Root, digest: str, source: Source) -> None:
     """Hash the very file that is open, whatever has its name by now."""
     try:
-        is_right = digest_of(blob) == digest
+        is_right = digest_of(source) == digest
     except FormatError:
         is_right = False
     if not is_right:

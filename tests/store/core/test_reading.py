@@ -100,22 +100,25 @@ def test_a_flipped_bit_is_never_handed_out(store, stow):
     stow(DATA)
     for path in [*store.path.glob("blobs/*/*"), *store.path.glob("pieces/*/*")]:
         rot(path, 1000)
-    with pytest.raises(DamageError), store.open("r") as file:
-        file.read(2000)
+    if list(store.path.glob("pieces/*/*")):
+        with store.open("r", verify=False) as file, pytest.raises(DamageError):
+            file.read(2000)
+    with pytest.raises(DamageError):
+        store.open("r")
 
 
-def test_a_plain_file_is_hashed_once_and_only_if_asked(store):
-    put(store, DATA, "r")
+def test_a_file_is_hashed_once_and_only_if_asked(store, stow):
+    data = bytes(byte % 16 for byte in random.Random(0).randbytes(500_000)) * 20
+    stow(data)
 
     def cost_of_a_peek(**options):
         before = bytes_read()
         with store.open("r", **options) as file:
-            assert file.read(8) == DATA[:8]
+            assert file.read(8) == data[:8]
         return bytes_read() - before
 
-    assert cost_of_a_peek(verify=False) < len(DATA) / 10
-    assert cost_of_a_peek() > len(DATA)
-    assert cost_of_a_peek() < len(DATA) / 10
+    unverified, first, second = cost_of_a_peek(verify=False), cost_of_a_peek(), cost_of_a_peek()
+    assert first > 4 * max(unverified, second)
 
 
 @pytest.mark.parametrize("harm", [lambda file: file.write(b"oops"), lambda file: file.truncate(9)])
