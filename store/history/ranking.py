@@ -38,7 +38,12 @@ class Ranking:
         tied = _tied(self._all, key, highest)
         if not tied:
             return None
-        return self._checkpoint_in(tied[0]) or tied[0]
+        snapshot = Snapshot.of(tied[0])
+        path = tied[0].meta.get(metrics.CHECKPOINT)
+        if snapshot is None or not isinstance(path, str):
+            return tied[0]
+        ref = Ref(self._root, f"{snapshot.run}/{path}") if self._snapshots else self._ref
+        return run_checkpoints.as_entry_of(ref, snapshot, path, self._remote) or tied[0]
 
     def extreme(self, key: str, *, highest: bool) -> Move:
         """What `@{min:KEY}` means, or with `highest`, `@{max:KEY}`."""

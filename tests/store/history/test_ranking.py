@@ -175,6 +175,7 @@ def test_a_checkpoint_that_only_a_snapshot_has_competes_in_its_series(run, store
     assert store.log("prod")[0].meta == {"step": 20, "eval_loss": 0.4}
     (listed,) = store.ls("run/checkpoints", sort="eval_loss", best=True)
     assert (listed.ref, listed.hash) == ("run/checkpoints", store.hash("prod"))
+    assert store.ls("r?n", sort="eval_loss", best=True)[0].hash == listed.hash
 
 
 def test_a_best_so_far_goes_to_the_version_of_the_file_that_earned_it(run, store):
