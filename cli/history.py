@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,9 @@ from runstow.cli import options, output
 from runstow.cli.options import command, json_option, ref_argument
 from runstow.store import Entry, NotFoundError, api
 from runstow.store.system.text import show_size
+
+if TYPE_CHECKING:
+    from runstow.store.repository import Move
 
 _ROWS_AT_ONCE = 2000
 _MAX_SCORE_WIDTH = 20
@@ -125,19 +128,33 @@ def log(name: str, limit: int | None, plot_key: str | None, as_json: bool) -> No
         numbered = enumerate(entries)
         # A page at a time, so that a long history starts printing at once.
         while page := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
-            has_hosts = any(entry.store != api.id_of(store) for _, entry in page)
-            has_names = len({entry.name for _, entry in page if entry.hash}) > 1
-            rows = [
-                _log_row(index, entry, with_host=has_hosts, with_name=has_names)
-                for index, entry in page
-            ]
-            output.table(rows, right=[3], shrink=output.on_screen(4))
+            _print_log_page(page, api.id_of(store))
+
+
+def _print_log_page(page: list[tuple[int, "Move"]], own_store: str) -> None:
+    has_hosts = any(entry.store != own_store for _, entry in page)
+    has_names = len({entry.name for _, entry in page if entry.hash}) > 1
+    rows = [
+        _log_row(index, entry, with_host=has_hosts, with_name=has_names) for index, entry in page
+    ]
+    metas = [_meta_text(entry) for _, entry in page]
+    whole = [
+        [*row[:-1], " ".join(filter(None, [row[-1], meta]))]
+        for row, meta in zip(rows, metas, strict=True)
+    ]
+    widths = [max(map(len, column)) for column in zip(*whole, strict=True)]
+    if not sys.stdout.isatty() or sum(widths) + 2 * (len(widths) - 1) <= output.columns():
+        output.table(whole, right=[3], shrink=output.on_screen(4))
+        return
+    # The screen would cut the metrics off, so they get a line of their own.
+    for (place, time, digest, size, notes), meta in zip(rows, metas, strict=True):
+        cells = [place.ljust(widths[0]), time, digest.ljust(widths[2]), size.rjust(widths[3])]
+        output.table([[*cells, notes]], shrink=4)
+        if meta:
+            output.table([[" " * widths[0], meta]], shrink=1)
 
 
 def _log_row(index: int, entry: Entry, *, with_host: bool, with_name: bool) -> list[str]:
-    meta = dict(entry.to_json()["meta"])
-    if sys.stdout.isatty():
-        meta = {key: _rounded(value) for key, value in meta.items()}
     notes = []
     if with_host:
         notes.append(f"[{entry.host}]")
@@ -145,15 +162,23 @@ def _log_row(index: int, entry: Entry, *, with_host: bool, with_name: bool) -> l
         notes.append("(expired)")
     if entry.op == "tag":
         notes.append("(tag)")
-    if meta.pop("partial", None) is True:
+    if entry.meta.get("partial") is True:
         notes.append("(partial)")
     if with_name and entry.name:
         notes.append(entry.name)
-    notes += filter(None, [entry.message, output.pairs(meta)])
+    if entry.message:
+        notes.append(entry.message)
     content = ["removed", ""]
     if entry.hash:
         content = [f"{entry.hash:.12}", show_size(entry.size or 0)]
     return [f"@{{{index}}}", output.local_time(entry.time), *content, " ".join(notes)]
+
+
+def _meta_text(entry: Entry) -> str:
+    meta = {key: value for key, value in entry.to_json()["meta"].items() if key != "partial"}
+    if sys.stdout.isatty():
+        meta = {key: _rounded(value) for key, value in meta.items()}
+    return output.pairs(meta)
 
 
 @command("tag gpt/best 'runs/gpt/checkpoints@{step=1200}'", "tag prod gpt/best --expect 9f2c41d7")
