@@ -9,6 +9,7 @@ import pytest
 from helpers import bytes_read, object_path, put, rot
 
 from runstow.store import DamageError, InputError, Store
+from runstow.store.system import threads
 
 DATA = np.arange(900_000, dtype="f4").tobytes()
 
@@ -84,16 +85,23 @@ def test_an_empty_file_opens_and_a_directory_does_not(store, run):
         store.open("r")
 
 
-def test_memory_does_not_grow_with_the_size(store, stow):
-    stow(DATA * 12)
-    tracemalloc.start()
-    try:
-        with store.open("r") as file:
-            total = sum(map(len, iter(lambda: file.read(300_000), b"")))
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert total == 12 * len(DATA) and peak < 12 << 20
+def test_memory_does_not_grow_with_the_size(store, stow, monkeypatch):
+    monkeypatch.setattr(threads, "cores", lambda: 1)  # Each thread that unpacks has its own buffer.
+
+    def peak_bytes(size_bytes, **options):
+        tracemalloc.start()
+        try:
+            with store.open("r", **options) as file:
+                assert sum(map(len, iter(lambda: file.read(300_000), b""))) == size_bytes
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    stow(DATA * 6)
+    small = peak_bytes(6 * len(DATA))
+    stow(DATA * 18)
+    assert peak_bytes(18 * len(DATA), verify=False) < 12 << 20
+    assert peak_bytes(18 * len(DATA)) < small + (4 << 20)
 
 
 def test_a_flipped_bit_is_never_handed_out(store, stow):
