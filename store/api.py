@@ -192,10 +192,10 @@ class Store:
         if isinstance(name, Entry):
             if at is not None:
                 raise InputError("give an entry or `at`, not both")
-            move = self._find(name).entry
-            assert move
+            move = Move(name.to_json())
             snapshot = Snapshot.of(move)
-            if not snapshot or not entries.is_in_history(self._root, move):
+            if not snapshot or not entries.is_in_history(opening.open_store(self._root), name):
+                self._find(name)  # which refuses an `rm`, and an entry that has expired
                 return one_entry.restore(self._root, self._origin(), move, target, force=force)
             name = f"ref:{snapshot.run}"
             when = snapshot.time

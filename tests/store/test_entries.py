@@ -59,6 +59,14 @@ def test_lineage_records_a_spec_that_lasts(store, entry, run):
     assert len(store.ls("t")) == 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_restore_of_a_snapshot_has_the_runs_inside_it(store, run):
+    write(run / "inner/w", b"w")
+    snapshot(run / "inner", "run/inner")
+    snapshot(run, "run", scope="run", apart=["inner"])
+    assert contents(store.restore(store.log("run")[0], "copy").path) == contents(run)
+
+
 def test_rm_takes_only_the_head(store, entry):
     with pytest.raises(ConflictError, match="not the head"):
         store.rm(entry)
