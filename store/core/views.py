@@ -3,7 +3,7 @@
 import errno
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from runstow.store.core import locking, objects, reflinks, reserve, scratch
@@ -199,6 +199,20 @@ def leased(root: Root, grace_seconds: float) -> set[str]:
     return found
 
 
+def reflinked_bytes(root: Root, digest: str) -> int:
+    """The size of the reflinks among a hash's views. Removing them frees none of it."""
+    if not is_hash(digest) or not reflinks.are_possible(root):
+        return 0
+    total = 0
+    for name in disk.list_names(root.at(f"views/{digest}")):
+        with suppress(OSError, RunstowError):
+            for path, node in _files_in(root, root.at(f"views/{digest}/{name}"), digest):
+                status = os.lstat(path)
+                if status.st_nlink == 1 and root.has("blobs", node.hash):
+                    total += status.st_size
+    return total
+
+
 def drop_damaged(root: Root) -> None:
     """Remove the views whose bytes are wrong. The next `resolve` builds them again."""
     for digest in filter(is_hash, disk.list_names(root.at("views"))):
@@ -209,14 +223,18 @@ def drop_damaged(root: Root) -> None:
                     disk.remove(path)
 
 
-def _has_wrong_copy(root: Root, top: str, digest: str) -> bool:
+def _files_in(root: Root, top: str, digest: str) -> Iterator[tuple[str, Node]]:
+    """The files that the view at `top` should have, with their paths."""
     members: Iterable[tuple[str, Node]] = [("", Node("", "file", digest))]
     if os.path.isdir(top):
         members = objects.walk(root, digest)
     for relative, node in members:
-        if node.kind != "file":
-            continue
-        path = f"{top}/{relative}".rstrip("/")
+        if node.kind == "file":
+            yield f"{top}/{relative}".rstrip("/"), node
+
+
+def _has_wrong_copy(root: Root, top: str, digest: str) -> bool:
+    for path, node in _files_in(root, top, digest):
         blob = disk.lstat(root.object_path("blobs", node.hash))
         if blob and os.path.samestat(blob, os.lstat(path)):
             continue  # It is the blob itself, which has its own check.

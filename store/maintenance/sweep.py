@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from runstow.store.core import file_names, objects, scratch
+from runstow.store.core import file_names, objects, scratch, views
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.errors import DamageError
 from runstow.store.maintenance.reachability import Marks, Reachable
@@ -41,6 +41,7 @@ class Sweep:
     def run(self) -> Collected:
         leased_views = self._leased.add_leased(self._grace_seconds)
         for name in set(disk.list_names(self._root.at("views"))) - leased_views:
+            self._result.bytes_freed -= views.reflinked_bytes(self._root, name)
             self._remove(self._root.at(f"views/{name}"))
         for path in scratch.leftovers(self._root):
             self._result.leftovers_removed += 1

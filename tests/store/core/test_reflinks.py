@@ -88,3 +88,13 @@ def test_a_full_disk_still_resolves(xfs, store):
     xfs.fill()
     assert store.resolve("top//sub/w.bin").read_bytes() == DATA
     assert contents(Store(store.path).resolve("top")) == contents("top")
+
+
+@pytest.mark.parametrize("dry_run", [True, False])
+def test_gc_counts_the_blocks_of_a_reflink_once(store, dry_run):
+    store.resolve("top")
+    store.resolve("top//sub/w.bin")
+    assert store.gc(grace=0, dry_run=dry_run).bytes_freed == 0
+    store.resolve("top")
+    store.rm("top")
+    assert len(DATA) < store.gc(grace=0, dry_run=dry_run).bytes_freed < len(DATA) + 1000
