@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from runstow.store.api import PathLike, Store
+from runstow.store.api import PathLike, Spec, Store
 from runstow.store.errors import InputError
 from runstow.store.producers import census
 from runstow.store.writers import arrays
@@ -29,7 +29,7 @@ class CensusWriter:
         keep_dtype: bool = False,
         ref: str | None = None,
         store: Store | None = None,
-        made_from: Iterable[str] = (),
+        made_from: Spec | Iterable[Spec] = (),
     ) -> None:
         layer_name = f"l{layer}_census_raw"
         if not census.LAYER.fullmatch(layer_name):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from runstow.store.api import PathLike, Store
+from runstow.store.api import PathLike, Spec, Store
 from runstow.store.errors import InputError
 from runstow.store.producers import pointers
 from runstow.store.producers.checkpoints import Checkpoints, read_metrics
@@ -60,7 +60,7 @@ class Checkpointer:
         required: Iterable[str] = (),
         ref: str | None = None,
         store: Store | None = None,
-        made_from: Iterable[str] = (),
+        made_from: Spec | Iterable[Spec] = (),
     ) -> None:
         self._logs = [logs] if isinstance(logs, str) else list(logs)
         for name in self._logs:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from blake3 import blake3
 
-from runstow.store.api import PathLike, Store
+from runstow.store.api import PathLike, Spec, Store
 from runstow.store.errors import ConflictError, InputError
 from runstow.store.producers import rows
 from runstow.store.producers.datasets import CASES
@@ -84,7 +84,7 @@ class DatasetWriter:
         validate: Callable[[str, dict[str, np.ndarray]], object] | None = None,
         ref: str | None = None,
         store: Store | None = None,
-        made_from: Iterable[str] = (),
+        made_from: Spec | Iterable[Spec] = (),
     ) -> None:
         self._is_sharded = worker is not None
         self._validate = validate

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from runstow.store import api
-from runstow.store.api import PathLike, Store
+from runstow.store.api import PathLike, Spec, Store
 from runstow.store.errors import InputError
 from runstow.store.repository import Member, Move, NewEntry, Plan, Repository, entry_fields, names
 from runstow.store.system import disk, holds
@@ -38,7 +38,7 @@ class WriterSession:
         claim: str,
         ref: str | None,
         store: Store | None,
-        made_from: Iterable[str],
+        made_from: Spec | Iterable[Spec],
     ) -> None:
         self.folder = os.path.realpath(folder)
         self.store = store or Store()
