@@ -84,7 +84,7 @@ def test_tables_fit_80_columns(store, run):
 
 def test_a_screen_shows_metrics_that_would_be_cut_off_on_a_second_line(store):
     put(store, b"x", "r", meta={"step": 1200, "epoch": 3, "eval_loss": 1 / 3})
-    _, second = _on_terminal("log", "r").splitlines()
+    _, second = _on_terminal("log", "r").decode().splitlines()
     assert second.split() == ["step=1200", "epoch=3", "eval_loss=0.333333"]
     assert cli("log", "r").out.endswith(f" step=1200 epoch=3 eval_loss={1 / 3}\n")
 
