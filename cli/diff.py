@@ -55,7 +55,7 @@ def _is_changed_tensor(change: _Change) -> bool:
 
 
 def _other_changes(changes: list[_Change]) -> list[_Change]:
-    """All that the table of tensors does not show. A field that is a dict gives its keys."""
+    """All that the table of tensors does not show. A field with parts gives those that differ."""
     others = []
     for change in changes:
         if change["what"] == "field" and "changes" in change:

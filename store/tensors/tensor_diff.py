@@ -11,6 +11,7 @@ from runstow.store.system import threads
 from runstow.store.system.source import Source
 from runstow.store.tensors import key_diff, values
 from runstow.store.tensors.formats import detect, remainder
+from runstow.store.tensors.formats.leaves import ObjectLabel
 from runstow.store.tensors.formats.tensor import Contents, Tensor
 from runstow.store.tensors.key_diff import Change
 
@@ -179,6 +180,20 @@ def _field_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]
         else:
             continue
         sides = {"old": old.get(name), "new": new.get(name)}
-        if all(isinstance(side, dict) for side in sides.values()):
-            sides["changes"] = list(key_diff.changes(old[name], new[name], name))
+        inner_changes = _changes_within(name, old.get(name), new.get(name))
+        if inner_changes:
+            sides["changes"] = inner_changes
         yield {"what": "field", "name": name, "change": kind} | sides
+
+
+def _changes_within(name: str, old: Any, new: Any) -> list[Change]:
+    """The keys, items or attributes that differ, if a field has any on both sides."""
+    if isinstance(old, ObjectLabel) and isinstance(new, ObjectLabel):
+        if not (old.attributes and new.attributes):
+            return []
+        before = meta.to_json(old.attributes)
+        after = meta.to_json(new.attributes)
+        return list(key_diff.changes(before, after, new.path))
+    if isinstance(old, dict | list) and type(old) is type(new):
+        return list(key_diff.changes(old, new, name))
+    return []

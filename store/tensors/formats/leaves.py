@@ -12,38 +12,84 @@ _MAX_PARTS_OF_A_LEAF = 2000
 _MAX_PARTS_OF_ALL_LEAVES = 2 * pickles.MAX_OBJECTS
 _DIGEST_CHARS = 8
 _MAX_CLASS_CHARS = 60
+_MAX_ATTRIBUTES_OF_AN_OBJECT = 2000
 
 _NamedParts = list[tuple[str, Any]]
 
 
+class ObjectLabel(str):
+    """`<its class and a digest>`, which stands for an object that is not plain data."""
+
+    path: str  # Its name in the file; empty if it is all that the file holds.
+    attributes: dict[str, Any]  # The settings in an argparse.Namespace, for example.
+
+
 def read(archive: Zip) -> dict[str, Any]:
-    """List plain values as they are, and any other object as `<its class and a digest>`."""
+    """List plain values as they are, and any other object as its label."""
     file = torchzip.load(archive)
     digester = Digester(file, reads_storages=False)
+    converter = _Converter(digester)
     expander = _Expander()
     found: dict[str, Any] = {}
     stack: _NamedParts = [("", file.pickle.value)]
-    remaining = _MAX_PARTS_OF_ALL_LEAVES
     while stack and len(found) < MAX_LEAVES:
         name, item = stack.pop()
         if isinstance(item, Call) and id(item.args) in file.names:
             continue
-        granted = min(_MAX_PARTS_OF_A_LEAF, remaining)
-        budget = plain.Budget(granted)
-        value = plain.convert(item, budget)
-        remaining -= granted - max(0, budget.remaining)
+        value = converter.to_plain(item)
         is_top_level_dict = isinstance(value, dict) and not name
         if value is plain.NOT_PLAIN or is_top_level_dict:
             parts = expander.expand(name, item)
             if parts is not None:
                 stack.extend(reversed(parts))
                 continue
-            value = f"<{_class_name(item)} {digester.hexdigest(item)[:_DIGEST_CHARS]}>"
+            value = converter.to_label(name, item)
         found[keypaths.unused_name(name or "value", found)] = value
     if stack:
         rest = f"<{len(stack):,} more {digester.hexdigest(stack)[:_DIGEST_CHARS]}>"
         found[keypaths.unused_name("...", found)] = rest
     return found
+
+
+class _Converter:
+    """Turns one file's objects into values to show, and bounds the work for all of them."""
+
+    def __init__(self, digester: Digester) -> None:
+        self._digester = digester
+        self._remaining_parts = _MAX_PARTS_OF_ALL_LEAVES
+        self._remaining_attributes = MAX_LEAVES
+
+    def to_plain(self, item: Any) -> Any:
+        """An object as JSON-like data, or NOT_PLAIN."""
+        granted = min(_MAX_PARTS_OF_A_LEAF, self._remaining_parts)
+        budget = plain.Budget(granted)
+        value = plain.convert(item, budget)
+        self._remaining_parts -= granted - max(0, budget.remaining)
+        return value
+
+    def to_label(self, name: str, item: Any) -> ObjectLabel:
+        label = ObjectLabel(self._describe(item))
+        label.path = name
+        label.attributes = self._attributes(item)
+        return label
+
+    def _describe(self, item: Any) -> str:
+        return f"<{_class_name(item)} {self._digester.hexdigest(item)[:_DIGEST_CHARS]}>"
+
+    def _attributes(self, item: Any) -> dict[str, Any]:
+        """The attributes of an object that consists of nothing else."""
+        if not isinstance(item, Call) or item.args or item.items:
+            return {}
+        if not isinstance(item.state, dict) or not all(type(key) is str for key in item.state):
+            return {}
+        if len(item.state) > min(_MAX_ATTRIBUTES_OF_AN_OBJECT, self._remaining_attributes):
+            return {}
+        self._remaining_attributes -= len(item.state)
+        attributes = {}
+        for key, part in item.state.items():
+            value = self.to_plain(part)
+            attributes[key] = self._describe(part) if value is plain.NOT_PLAIN else value
+        return attributes
 
 
 class _Expander:

@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 
@@ -138,3 +139,27 @@ def test_a_checkpoints_settings_differ_by_key(store):
         config = {"dataset": "shakespeare", "batch_size": 64, "lr": rate}
         store.put(write(f"{run}.pt", scenes.torch_bytes({"config": config})), run)
     assert cli("diff", "a", "b").out == "changed   config.lr  (0.1 -> 0.2)\n"
+
+
+def _lines_of_diff(store, old, new):
+    for run, state in (("a", old), ("b", new)):
+        store.put(write(f"{run}.pt", scenes.torch_bytes(state)), run)
+    return cli("diff", "a", "b").out.splitlines()
+
+
+def test_an_optimizers_groups_differ_by_item(store):
+    old, new = ({"groups": [{"lr": lr, "params": list(range(50))}] * 2} for lr in (0.1, 0.2))
+    assert _lines_of_diff(store, old, new) == [
+        "changed   groups[0].lr  (0.1 -> 0.2)",
+        "changed   groups[1].lr  (0.1 -> 0.2)",
+    ]
+
+
+def test_pickled_arguments_differ_by_attribute(store):
+    old = argparse.Namespace(lr=0.1, clip=float("nan"), layers={1})
+    new = argparse.Namespace(lr=0.2, clip=float("nan"), layers={2})
+    rate, layers = _lines_of_diff(store, old, new)
+    assert rate == "changed   lr  (0.1 -> 0.2)" and layers.startswith("changed   layers  (")
+    assert _lines_of_diff(store, {"args": old}, {"args": new})[0].split()[1] == "args.lr"
+    [field] = cli_json("diff", "a", "b")
+    assert field["name"] == "args" and field["old"].startswith("<Namespace ")
