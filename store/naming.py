@@ -1,7 +1,7 @@
 """Which ref a person means by `./runs/a`, by `runs/a/`, or by a path in a watch or a run.
 
-A name that the store knows always wins over a path. A text that has no other meaning is returned
-as it is, and so is one that starts with `ref:`.
+A name that the store knows wins over a path, unless it is written as one, as `./a` is. A text
+that has no other meaning is returned as it is, and so is one that starts with `ref:`.
 """
 
 import json
@@ -25,13 +25,15 @@ def to_read(root: Root, typed: str, fetch: Callable[[str], object] | None = None
     text = os.fspath(typed)
     if not text or text.startswith(_LITERAL):
         return text
+    if _is_written_as_path(text):
+        return _only_meaning(root, text)
     plain = _without_dots(text)
     if plain and _is_known(root, plain):
         return _literally(plain)
     by_path = _name_of_path(root, text)
     if by_path is None:
         return _literally(plain) if plain else text
-    if plain and not _is_written_as_path(text):
+    if plain:
         if fetch:
             fetch(plain)
         if _is_known(root, plain) or not _is_known(root, by_path):
@@ -40,13 +42,21 @@ def to_read(root: Root, typed: str, fetch: Callable[[str], object] | None = None
 
 
 def to_change(root: Root, typed: str) -> str:
-    """The name to move. Only `/…`, `./…` and `../…` are paths, and two meanings are refused."""
+    """The name to move. Only `/…`, `./…` and `../…` are paths."""
     text = os.fspath(typed)
     # In `rm -r runs/$NAME/`, two slashes show that the variable is empty.
     if text.startswith(_LITERAL) or "//" in text:
         return text
+    if _is_written_as_path(text):
+        return _only_meaning(root, text)
     plain = _without_dots(text)
-    by_path = _name_of_path(root, text) if _is_written_as_path(text) else None
+    return _literally(plain) if plain else text
+
+
+def _only_meaning(root: Root, text: str) -> str:
+    """The name for a text that is written as a path. `./a` is refused if it may be two refs."""
+    plain = _without_dots(text)
+    by_path = _name_of_path(root, text)
     name = by_path or plain
     if plain and by_path and by_path != plain and _is_known(root, plain):
         if os.path.lexists(text) or _is_known(root, by_path):

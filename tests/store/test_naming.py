@@ -92,7 +92,7 @@ def test_a_symlink_is_followed_only_from_outside(store, runs):
 def test_a_ref_wins_over_a_path(store, runs, monkeypatch):
     monkeypatch.chdir(runs)
     put(store, b"by hand", "a")
-    assert read(store, "a") == read(store, "a/") == read(store, "./a") == b"by hand"
+    assert read(store, "a") == read(store, "a/") == b"by hand"
     with pytest.raises(NotFoundError, match="a has no entry"):
         store.hash("a@{1}")
     store.rm("a")
@@ -101,6 +101,17 @@ def test_a_ref_wins_over_a_path(store, runs, monkeypatch):
     with pytest.raises(NotFoundError):
         store.rm("a", recursive=True)
     assert names(store) == ALL
+
+
+def test_a_path_is_never_taken_for_another_projects_run(store, runs, tmp_path, monkeypatch):
+    theirs = write(tmp_path / "elsewhere/runs/a/final/weights", "stored")
+    snapshot(tmp_path / "elsewhere/runs/a", "runs/a")
+    theirs.write_text("edited")
+    monkeypatch.chdir(runs.parent)
+    for call in (store.hash, store.log, store.ls, lambda name: store.restore(name, force=True)):
+        with pytest.raises(InputError, match="write runs/a for the ref of that name, or lab/a"):
+            call("./runs/a")
+    assert theirs.read_text() == "edited"
 
 
 def test_a_ref_on_the_remote_wins_too(store, runs, tmp_path, monkeypatch):
