@@ -185,18 +185,18 @@ class Store:
         repair that `runstow undo` takes back. An entry that is no snapshot comes back alone.
         """
         from runstow.store.history.snapshots import Snapshot
-        from runstow.store.restoring import one_entry, restorer
+        from runstow.store.restoring import restorer
 
         target = None if destination is None else os.fspath(destination)
         when = at.isoformat(timespec="microseconds") if isinstance(at, datetime) else at
         if isinstance(name, Entry):
             if at is not None:
                 raise InputError("give an entry or `at`, not both")
-            move = Move(name.to_json())
+            move = entries.as_move(name)
             snapshot = Snapshot.of(move)
-            if not snapshot or not entries.is_in_history(opening.open_store(self._root), name):
-                self._find(name)  # which refuses an `rm`, and an entry that has expired
-                return one_entry.restore(self._root, self._origin(), move, target, force=force)
+            root = opening.open_store(self._root)
+            if not snapshot or not entries.is_in_history(root, name):
+                return restorer.restore_entry(root, self._origin(), move, target, force=force)
             name = f"ref:{snapshot.run}"
             when = snapshot.time
         return restorer.restore(self._root, self._origin(), name, target, when, force=force)

@@ -12,6 +12,10 @@ def as_spec(spec: str | Entry) -> str:
     return spec.spec if isinstance(spec, Entry) else spec
 
 
+def as_move(entry: Entry) -> Move:
+    return entry if isinstance(entry, Move) else Move(entry.to_json())
+
+
 def as_name(root: Root, name: str | Entry) -> str:
     """A name as it was given, or that of an entry's ref."""
     if not isinstance(name, Entry):

@@ -8,7 +8,6 @@ planning      how the destination differs from it
 staging       verified copies, in a hidden folder of the destination
 replacing     moving them into place as a repair, which `undo` takes back
 placing       those three, in order
-restorer      from a name to a result
-one_entry     from one entry to a result
+restorer      from a name, or one entry, to a result
 lineage       which node's snapshot a job carries on from
 """

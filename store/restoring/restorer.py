@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from runstow.store import naming, specs
+from runstow.store import entries, naming, specs
 from runstow.store.core import objects, opening
 from runstow.store.core.root import Root
 from runstow.store.errors import ExpiredError, InputError, NotFoundError, RunstowError, describe
 from runstow.store.history import restores, selectors, snapshots, times
+from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.remotes.fetching import Fetcher
@@ -42,16 +43,56 @@ def restore(
     try:
         restorer.fetch_refs()
     except (OSError, RunstowError) as error:
-        restorer = Restorer(root, None, name)
+        remote = None
+        restorer = Restorer(root, remote, name)
         if not restorer.compose(until).listing:
             raise
         warnings.warn(f"the remote may have newer entries: {describe(error)}", stacklevel=3)
 
     if selector is not None:
-        until = selectors.select(Ref(root, ref_name), selector).record["time"]
+        move = selectors.select(Ref(root, ref_name), selector, remote)
+        # The snapshots of that time may have another version of it, or none.
+        if move.hash and not Snapshot.of(move):
+            return restore_entry(root, remote, move, typed, inner=inner, force=force)
+        until = move.record["time"]
     composition = restorer.compose(until)
     if not composition.listing:
         raise _nothing_to_restore(root, name, until)
+    return _bring_back(root, restorer, composition, typed, force=force)
+
+
+def restore_entry(
+    root: Root,
+    remote: Fetcher | None,
+    move: Move,
+    typed: str | None,
+    *,
+    inner: str = "",
+    force: bool,
+) -> Restored:
+    """Bring back one entry, or the path `inner` in it, without the run around it."""
+    entries.find(root, move, remote)  # which refuses an `rm`, and an entry that has expired
+    # The last part of the name is what a file is called in a folder that `typed` names.
+    top = layers.joined(os.path.dirname(move.ref).strip("/"), move.name or str(move.hash))
+    layer = Layer(top, move)
+    listing = {
+        layers.relative(path, inner): item
+        for path, item in composing.read(root, layer, remote).items()
+        if not inner or is_within(path, inner)
+    }
+    if not listing:
+        raise NotFoundError(f"{move.spec} has no {inner!r}")
+    name = layers.joined(top, inner)
+    composition = Composition(name, listing, [layer], dict.fromkeys(listing, layer))
+    result = _bring_back(root, Restorer(root, remote, name), composition, typed, force=force)
+    result.name = layers.joined(move.ref, inner)
+    result.notes.clear()  # They are about a run's missing snapshots, and no run was asked for.
+    return result
+
+
+def _bring_back(
+    root: Root, restorer: "Restorer", composition: Composition, typed: str | None, *, force: bool
+) -> Restored:
     path = destination.choose(root, composition, typed)
     destination.require_no_job(path)
     top = path if composition.is_folder else os.path.dirname(path)

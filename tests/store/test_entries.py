@@ -124,3 +124,22 @@ def test_restore_brings_back_one_checkpoint_or_the_run_of_a_snapshot(store, run)
     assert contents(run) == {"checkpoint-2": None, "checkpoint-2/w": b"2"}
     restored = store.restore(store.log("run")[1], "then")
     assert contents(restored.path) == {"checkpoint-1": None, "checkpoint-1/w": b"1"}
+
+
+def test_restore_with_a_selector_gives_what_cat_gives(store, run):
+    for step, loss in enumerate((3, 1, 2)):
+        write(run / "ckpt.pt", str(step))
+        write(run / f"checkpoint-{step}/sub/w", str(step))
+        if loss != 1:
+            snapshot(run, "run")
+        artifact(run / "ckpt.pt", "run/ckpt.pt", loss=loss)
+        artifact(run / f"checkpoint-{step}", "run/checkpoints", loss=loss, step=step)
+    assert store.restore("run/ckpt.pt@{min:loss}", force=True).path == run / "ckpt.pt"
+    assert (run / "ckpt.pt").read_text() == "1"
+    best = "run/checkpoints@{min:loss}"
+    assert contents(store.restore(best, "model").path) == {"sub": None, "sub/w": b"1"}
+    shutil.rmtree(run)
+    store.restore(f"{best}//sub/w")
+    assert (run / "checkpoint-1/sub/w").read_text() == "1"
+    with pytest.raises(NotFoundError, match="has no 'su'"):
+        store.restore(f"{best}//su")
