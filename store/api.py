@@ -256,9 +256,10 @@ class Store:
         if best and sort is None:
             raise InputError("best needs a key to sort by")
         root = opening.open_store(self._root)
-        prefix = naming.to_list(root, prefix)
+        prefix = naming.to_list(root, prefix).removeprefix("ref:")
+        matching = naming.leaf_before_slash(root, prefix)
         found: list[Entry] = []
-        for ref in heads.matching(root, prefix.removeprefix("ref:"), pins=unnamed):
+        for ref in matching or heads.matching(root, prefix, pins=unnamed):
             try:
                 found += heads.entries_of(ref, sort if best else None, highest=reverse)
             except DamageError as error:

@@ -88,8 +88,14 @@ def to_list(root: Root, typed: str) -> str:
     name = to_push(root, typed)
     if name == typed or os.path.basename(typed) not in ("", ".", ".."):
         return name
-    is_leaf = is_ref(root, name) and not _has_refs_below(root, name)
-    return name if is_leaf else f"{name}/"
+    return f"{name}/"
+
+
+def leaf_before_slash(root: Root, prefix: str) -> list[Ref]:
+    """The ref `runs/a` for the prefix `runs/a/`, if there is one and it has no refs below it."""
+    name = prefix.removesuffix("/")
+    is_leaf = name != prefix and is_ref(root, name) and not _has_refs_below(root, name)
+    return [Ref(root, name)] if is_leaf else []
 
 
 def to_push(root: Root, typed: str) -> str:

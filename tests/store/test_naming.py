@@ -128,7 +128,9 @@ def test_a_prefix_keeps_its_meaning(store, runs, monkeypatch):
     monkeypatch.chdir(runs)
     assert names(store, "lab/a") == names(store, "./lab/a") == ALL
     assert names(store, "lab/a/") == names(store, "./lab/a/") == ["lab/a/model.bin"]
-    assert names(store, "lab/ab/") == names(store, "./la/") == []
+    assert names(store, "./la/") == []
+    put(store, b"x", "lab/abc")
+    assert names(store, "lab/ab/") == names(store, "./ab/") == ["lab/ab"]
     put(store, b"x", "apple")
     assert names(store, "a") == ["apple"]
 
