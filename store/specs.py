@@ -402,7 +402,7 @@ def find_removable(root: Root, name: str) -> Ref:
     from runstow.store import naming
     from runstow.store.history.removing import may_hold_content
 
-    prefix = name.removeprefix("blake3:").lower()
+    prefix = os.fspath(name).removeprefix("blake3:").lower()
     name = naming.require_named(naming.to_remove(root, name))
     may_be_hash = _HASH_PREFIX.fullmatch(prefix)
     candidates = []

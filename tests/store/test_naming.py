@@ -148,7 +148,7 @@ def test_a_new_name_is_a_path_only_if_it_is_written_as_one(store, runs, monkeypa
 def test_rm_and_gc_take_a_path(store, runs):
     store.gc("./data/runs/a/", keep_last=1)
     assert [entry.expired for entry in store.log("lab/a")] == [False, True]
-    store.rm(f"{runs}/a/model.bin")
+    store.rm(runs / "a/model.bin")
     assert names(store) == ["lab/a", "lab/ab"]
     store.rm("./data/runs/a/", recursive=True)
     assert names(store) == ["lab/ab"]
