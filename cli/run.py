@@ -101,7 +101,8 @@ def _watch_around(
     """The watch around `folder`, with those of the settings that were given as flags."""
     watch = watches.around(options.repository(), folder, name)
     given = {key: value for key, value in settings.items() if value is not None}
-    return dataclasses.replace(watch, ignore=watch.ignore + ignore, **given)
+    globs = tuple(watch.glob_in(os.path.realpath(folder), glob) for glob in ignore)
+    return dataclasses.replace(watch, ignore=watch.ignore + globs, **given)
 
 
 def _say(outcome: Outcome) -> None:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pathspec import Pattern
 
+_ANCHOR = re.compile(r"^(\.?/)+")
+
 
 def matches(relative: str, globs: tuple[str, ...]) -> bool:
     """Whether a glob matches a path below the watch, in either of the two ways."""
@@ -34,7 +36,7 @@ def _matches_as_git(relative: str, glob: str) -> bool:
 @functools.cache
 def _git_pattern(glob: str) -> "Pattern | None":
     """None for a glob without a folder, which `_matches_an_end` covers, and for an invalid one."""
-    line = re.sub(r"^(\./)+", "/", glob).rstrip("/")
+    line = _ANCHOR.sub("/", glob).rstrip("/")
     if "/" not in line:
         return None
     from pathspec import lookup_pattern
@@ -69,6 +71,15 @@ class Watch:
 
     def relative(self, path: str) -> str:
         return path.removeprefix(self.path).lstrip("/")
+
+    def glob_in(self, folder: str, glob: str) -> str:
+        """A glob for the watch, from one in which `./x` and `/x` are at the top of `folder`."""
+        relative = self.relative(folder)
+        if not relative or not _ANCHOR.match(glob):
+            return glob
+        escaped = re.sub(r"[\\*?\[]", r"\\\g<0>", relative)
+        inner = _ANCHOR.sub("", glob)
+        return f"/{escaped}/{inner}" if inner else glob
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ from helpers import recover, write
 from snapshotting import files_in
 
 from runstow.watcher.agent import config
-from runstow.watcher.settings import matches
+from runstow.watcher.settings import Watch, matches
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,15 @@ from runstow.watcher.settings import matches
 )
 def test_what_a_glob_matches(glob, matching, others):
     assert [path for path in matching + others if matches(path, (glob,))] == matching
+
+
+@pytest.mark.parametrize("glob", ["./x", "/x", "./x/"])
+def test_the_top_for_run_is_its_own_directory(glob):
+    watch = Watch("runs", "/runs")
+    globs = (watch.glob_in("/runs/lr[1]", glob),)
+    paths = ["x", "lr[1]", "lr[1]/x", "lr[1]/a/x", "lr1/x"]
+    assert [path for path in paths if matches(path, globs)] == ["lr[1]/x"]
+    assert watch.glob_in("/runs/lr[1]", "*.bak") == "*.bak"
 
 
 def released(relative, glob):
