@@ -29,10 +29,12 @@ _CLOCK = r"""
 # UTC or an offset, a name such as Europe/Berlin, or an abbreviation, which is in capitals.
 _ZONE = r"""
     (?<![A-Za-z])
-    (?: (?i:UTC|GMT)(?:[+-][0-9:]+)? | (?<=\ )[+-][0-9]{4}
+    (?: (?i:UTC|GMT)(?:[+-][0-9:]+)? | (?:\+|(?<=\ )-)[0-9]{2}:?[0-9]{2}
       | [A-Z][A-Za-z]+/[A-Za-z][\w/+-]* | [A-Z]{1,4}T )
     (?![\w/])
 """
+# `fromisoformat` reads the offset in 2026-01-05+01:00 as a time of day, and 14.30 as 14:00:00.30.
+_MISREAD_AS_ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:\+|.[0-9]{2}(?::[0-9]{2})?[.,])"
 
 
 class NotATimeError(InputError):
@@ -59,18 +61,23 @@ def parse_time(text: str, clock: Clock) -> str:
 
 
 def _moment_of(text: str, now: datetime) -> datetime:
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(text)
-        # `log` shows whole seconds, so a time without a fraction covers all of its second.
-        if re.search(r"\d:\d\d:\d\d(?![.,\d])", text):
-            moment += timedelta(microseconds=999_999)
-        return moment
+    if not re.match(_MISREAD_AS_ISO, text):
+        with suppress(ValueError):
+            return _from_iso(text)
     text = " ".join(text.split())
     words = _ALIASES.get(text.lower(), text)
     words = re.sub(r"(?i)^last ([a-z]+)$", r"1 \1 ago", words)
     if words.lower().endswith("ago"):
         return now - _span_of(words[: -len("ago")])
     return _on_the_calendar(text, now)
+
+
+def _from_iso(text: str) -> datetime:
+    moment = datetime.fromisoformat(text)
+    # `log` shows whole seconds, so a time without a fraction covers all of its second.
+    if re.search(r"\d:\d\d:\d\d(?![.,\d])", text):
+        moment += timedelta(microseconds=999_999)
+    return moment
 
 
 def _span_of(text: str) -> timedelta:
