@@ -28,11 +28,18 @@ def _name_of(variable: re.Match[str]) -> str:
     return name[1:-1] if name.startswith("{") and name.endswith("}") else name
 
 
+def _stands_for_url(text: str) -> bool:
+    first = _VARIABLE.match(text)
+    return first is not None and "://" in os.environ.get(_name_of(first), "")
+
+
 def expand_path(path: str, base: str = "") -> str:
     """A path with its `~` and variables replaced. A relative one is joined to `base`.
 
     A folder that exists under a name such as `$HOME` is meant as it is: it may hold a store.
     """
+    if _stands_for_url(path):
+        raise InputError(f"{path} stands for a URL, which is not replaced here; write its value")
     path = os.path.expanduser(path)
     variables = list(_VARIABLE.finditer(path))
     if variables:
@@ -56,6 +63,8 @@ def expand_path(path: str, base: str = "") -> str:
 
 def expand_remote(url: str, base: str = "") -> str:
     """Like `expand_path`, for what may also be a URL."""
+    if _stands_for_url(url):
+        return _expand(url)
     if "://" not in url:
         return expand_path(url, base)
     if url.startswith("file:///"):

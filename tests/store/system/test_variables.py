@@ -6,6 +6,7 @@ import pytest
 from helpers import cli, put, read, write
 
 from runstow.store import InputError, Store
+from runstow.store.system import variables
 from runstow.watcher.agent import config
 
 
@@ -71,3 +72,11 @@ def test_a_store_under_such_a_name_stays_in_use(home, tmp_path):
     assert Store("$UNSET/s").path == tmp_path / "$UNSET/s"
     with pytest.warns(UserWarning, match="exists under that very name"):
         assert Store("$HOME/s").path == tmp_path / "$HOME/s"
+
+
+def test_a_variable_that_holds_a_url_never_becomes_a_folder(store, monkeypatch):
+    monkeypatch.setenv("BUCKET", "s3://bucket")
+    assert variables.expand_remote("$BUCKET/runstow", "/etc") == "s3://bucket/runstow"
+    store.put(b"x", "r")
+    with pytest.raises(InputError, match="stands for a URL"):
+        store.push("$BUCKET/runstow")
