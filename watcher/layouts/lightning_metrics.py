@@ -5,6 +5,7 @@ in another callback's files, that score is often of earlier weights.
 """
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -46,10 +47,32 @@ def _callback_states(scalars: Scalars) -> list[_State]:
 
 
 def _folder_when_saved(path: str, states: list[_State]) -> str:
-    """The run may have moved since, so it is the `dirpath` that ends most like today's folder."""
-    today = os.path.dirname(path)[::-1]
-    folders = [state["dirpath"] for state in states if isinstance(state.get("dirpath"), str)]
-    return max(folders, key=lambda each: len(os.path.commonprefix([each[::-1], today])), default="")
+    """The run may have moved since, so it is the known folder that ends most like today's."""
+    today = os.path.dirname(path)
+    folders = [folder for state in states for folder in _folders_of(state, today)]
+    return max(folders, key=lambda folder: _parts_shared_at_end(folder, today), default="")
+
+
+def _folders_of(state: _State, today: str) -> Iterator[str]:
+    """Where a checkpoint that has this state, and is in `today`, may have been saved."""
+    dirpath = state.get("dirpath")
+    if not isinstance(dirpath, str):
+        return
+    # A script's own `save_checkpoint("final.ckpt")` is often in a folder above the callback's.
+    parts = dirpath.split("/")
+    for cut in range(1, len(parts)):
+        if os.path.isdir(os.path.join(today, *parts[cut:])):
+            yield "/".join(parts[:cut])
+    yield dirpath
+    # A slash in a file's name, as in `{epoch}-{val/loss}`, makes a subfolder.
+    best_k = state.get("best_k_models")
+    for file in best_k if isinstance(best_k, dict) else ():
+        if isinstance(file, str):
+            yield os.path.dirname(file)
+
+
+def _parts_shared_at_end(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one.split("/")[::-1], other.split("/")[::-1]]))
 
 
 def _relative(saved_path: Any, saved_in: str) -> str:

@@ -198,3 +198,27 @@ def test_a_named_best_that_has_no_entry_yet_comes_from_the_snapshot(run, store):
     recover(run)
     assert len(store.log("run/checkpoints")) == 1
     assert read(store, "run/checkpoints@{best}//model.safetensors") == weights(20)
+
+
+@pytest.mark.parametrize("then", ["/then/run", "/then/renamed"])
+def test_a_script_s_own_lightning_save_names_the_callback_s_best(run, store, then):
+    state = callback("loss", {"epoch=0.ckpt": 0.5}, f"{then}/checkpoints")
+    age(lightning_checkpoint(run / "checkpoints/epoch=0.ckpt", 10, state))
+    recover(run)
+    lightning_checkpoint(run / "final.ckpt", 20, state)
+    recover(run)
+    assert store.log("run/checkpoints")[0].name == "final.ckpt"
+    assert store.resolve("run/checkpoints@{best}").name == "epoch=0.ckpt"
+
+
+def test_a_slash_in_a_lightning_file_s_name_changes_neither_its_score_nor_the_best(run, store):
+    scores = {}
+    for epoch, loss in enumerate([0.25, 0.5]):
+        name = f"epoch={epoch}-val/loss={loss}.ckpt"
+        scores[name] = loss
+        lightning_checkpoint(run / "checkpoints" / name, epoch + 1, callback("val/loss", scores))
+    recover(run)
+    (listed,) = store.ls("r?n", sort="val/loss", best=True)
+    assert listed.name == "loss=0.25.ckpt"
+    with pytest.warns(UserWarning, match="has it at //checkpoints/epoch=0-val/loss=0.25.ckpt"):
+        store.hash("run@{best}")
