@@ -30,7 +30,9 @@ class Ranking:
         if self._snapshots:
             self._checkpoints = run_checkpoints.of_run(ref.root, self._snapshots[0], remote)
         self._all = [*self._own, *self._checkpoints]
-        if not self._snapshots and any(move.op == "agent" for move in self._own):
+        saved = [move for move in self._own if move.op == "agent"]
+        if saved and not self._snapshots:
+            self._all += run_checkpoints.in_subfolders(ref, saved[0])
             self._all += run_checkpoints.snapshots_taken_with(ref)
 
     def leader(self, key: str, *, highest: bool) -> Move | None:

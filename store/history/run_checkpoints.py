@@ -13,6 +13,7 @@ from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Snapshot
+from runstow.store.system.paths import is_within
 
 SERIES = "checkpoints"
 
@@ -55,6 +56,15 @@ def of_run(root: Root, newest: Snapshot, remote: Remote | None) -> list[Move]:
     return sorted(checkpoints, key=lambda move: move.record["time"], reverse=True)
 
 
+def in_subfolders(series: Ref, newest: Move) -> list[Move]:
+    """The same run's entries below a series' folder, where a slash in their names puts them."""
+    moves = []
+    for ref in refs.each(series.root, f"{series.name}/"):
+        if os.path.basename(ref.name) == SERIES:
+            moves += since_removal(ref)
+    return [move for move in moves if move.record.get("run") == newest.record.get("run")]
+
+
 def snapshots_taken_with(ref: Ref) -> list[Move]:
     """The run's snapshots whose metrics are of a checkpoint that belongs in `ref`.
 
@@ -76,7 +86,8 @@ def snapshots_taken_with(ref: Ref) -> list[Move]:
 def _belongs(checkpoint: str, ref_path: str) -> bool:
     if os.path.basename(ref_path) != SERIES:
         return checkpoint == ref_path
-    return os.path.dirname(checkpoint) in (ref_path, os.path.dirname(ref_path))
+    folder = os.path.dirname(checkpoint)
+    return is_within(folder, ref_path) or folder == os.path.dirname(ref_path)
 
 
 def as_entry_of(ref: Ref, snapshot: Snapshot, path: str, remote: Remote | None) -> Move | None:

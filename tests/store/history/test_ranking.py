@@ -217,8 +217,9 @@ def test_a_slash_in_a_lightning_file_s_name_changes_neither_its_score_nor_the_be
         name = f"epoch={epoch}-val/loss={loss}.ckpt"
         scores[name] = loss
         lightning_checkpoint(run / "checkpoints" / name, epoch + 1, callback("val/loss", scores))
+    lightning_checkpoint(run / "checkpoints/last.ckpt", 2, callback("val/loss", scores))
     recover(run)
-    (listed,) = store.ls("r?n", sort="val/loss", best=True)
-    assert listed.name == "loss=0.25.ckpt"
+    for selector in ("best", "min:val/loss"):
+        assert store.resolve(f"run/checkpoints@{{{selector}}}").name == "loss=0.25.ckpt"
     with pytest.warns(UserWarning, match="has it at //checkpoints/epoch=0-val/loss=0.25.ckpt"):
         store.hash("run@{best}")
