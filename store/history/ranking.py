@@ -4,11 +4,12 @@ Only the entries since the ref's last `rm` count. In a run's own ref it is the r
 that compete, as not each has a snapshot, and the answer is a snapshot that has the winner.
 """
 
+import functools
 import warnings
 
 from runstow.store.core import objects
 from runstow.store.errors import ExpiredError, NotFoundError
-from runstow.store.history import metrics, named_best, run_checkpoints
+from runstow.store.history import metrics, named_best, run_checkpoints, snapshots
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
 from runstow.store.history.run_checkpoints import Remote
@@ -38,14 +39,7 @@ class Ranking:
     def leader(self, key: str, *, highest: bool) -> Move | None:
         """The entry that first had the best value, expired or not. For a run, its checkpoint's."""
         tied = _tied(self._all, key, highest)
-        if not tied:
-            return None
-        snapshot = Snapshot.of(tied[0])
-        path = tied[0].meta.get(metrics.CHECKPOINT)
-        if snapshot is None or not isinstance(path, str):
-            return tied[0]
-        ref = Ref(self._root, f"{snapshot.run}/{path}") if self._snapshots else self._ref
-        return run_checkpoints.as_entry_of(ref, snapshot, path, self._remote) or tied[0]
+        return self._checkpoint_of(tied[0]) if tied else None
 
     def extreme(self, key: str, *, highest: bool) -> Move:
         """What `@{min:KEY}` means, or with `highest`, `@{max:KEY}`."""
@@ -64,12 +58,13 @@ class Ranking:
                     stacklevel=2,
                 )
             return found
-        left = [move for move in self._all if not move.expired]
+        left = [move for move in self._all if not self._checkpoint_of(move).expired]
         hint = ""
         for move in _tied(left, key, highest)[:1]:
             hint = f"; the best one left is {_describe(move)}, with {_score(move, key)}"
-            hint += f", as {(self._checkpoint_in(move) or move).hash:.12}"
-        raise self._gone(first, f"{_describe(first)}, with {_score(first, key)},", hint)
+            hint += f", as {self._checkpoint_of(move).hash:.12}"
+        label = f"{_describe(first)}, with {_score(first, key)},"
+        raise self._gone(self._checkpoint_of(first), label, hint)
 
     def best(self) -> Move:
         """What `@{best}` means."""
@@ -94,19 +89,41 @@ class Ranking:
 
     def _entry_with(self, winner: Move) -> Move | None:
         """None if the winner can't be had from this ref."""
-        if self._snapshots and not Snapshot.of(winner):
-            return self._snapshot_with(winner)
-        if not self._is_kept(winner):
-            return None
-        return self._checkpoint_in(winner)
+        if not self._snapshots:
+            checkpoint = self._checkpoint_of(winner)
+            return checkpoint if self._is_kept(checkpoint) else None
+        if Snapshot.of(winner) and self._is_kept(winner):
+            return winner
+        checkpoint = self._checkpoint_of(winner)
+        return None if Snapshot.of(checkpoint) else self._snapshot_with(checkpoint)
 
-    def _checkpoint_in(self, move: Move) -> Move | None:
-        """For a snapshot that competes in a checkpoint's ref, that checkpoint. Else the same."""
+    def _checkpoint_of(self, move: Move) -> Move:
+        """For a snapshot, the checkpoint that its metrics are of. Any other entry is its own."""
         snapshot = Snapshot.of(move)
-        if self._snapshots or snapshot is None:
+        path = move.meta.get(metrics.CHECKPOINT)
+        if snapshot is None or not isinstance(path, str):
             return move
-        path = move.meta[metrics.CHECKPOINT]
-        return run_checkpoints.as_entry_of(self._ref, snapshot, path, self._remote)
+        ref = Ref(self._root, f"{snapshot.run}/{path}") if self._snapshots else self._ref
+        checkpoint = run_checkpoints.as_entry_of(ref, snapshot, path, self._remote)
+        if checkpoint is None:
+            return move
+        if checkpoint.expired:
+            checkpoint.expired = self._first_unexpired_with(checkpoint, path) is None
+        return checkpoint
+
+    def _first_unexpired_with(self, checkpoint: Move, path: str) -> Snapshot | None:
+        oldest_first = reversed(self._unexpired_snapshots)
+        return next((each for each in oldest_first if self._has(each, checkpoint, path)), None)
+
+    @functools.cached_property
+    def _unexpired_snapshots(self) -> list[Snapshot]:
+        """All of the run's, also those that don't compete."""
+        run = next(filter(None, map(Snapshot.of, self._all))).run
+        return [each for each in snapshots.of_run(self._root, run) if not each.move.expired]
+
+    def _has(self, snapshot: Snapshot, checkpoint: Move, path: str) -> bool:
+        found = run_checkpoints.node_at(self._root, snapshot, path, self._remote)
+        return found is not None and found.hash == checkpoint.hash
 
     def _is_kept(self, move: Move) -> bool:
         return not move.expired or bool(self._remote and self._remote.hashes(str(move.hash)))
@@ -115,17 +132,12 @@ class Ranking:
         """The last snapshot in which it was the newest checkpoint, else the first that has it."""
         run = self._snapshots[0].run
         path = run_checkpoints.full_name(checkpoint).removeprefix(f"{run}/")
-
-        def has_it(snapshot: Snapshot) -> bool:
-            found = run_checkpoints.node_at(self._root, snapshot, path, self._remote)
-            return found is not None and found.hash == checkpoint.hash
-
         for snapshot in self._snapshots:
             move = snapshot.move
-            if _has_metrics_of(move, checkpoint) and self._is_kept(move) and has_it(snapshot):
+            may_be_it = _has_metrics_of(move, checkpoint) and self._is_kept(move)
+            if may_be_it and self._has(snapshot, checkpoint, path):
                 return move
-        unexpired = (each for each in reversed(self._snapshots) if not each.move.expired)
-        later = next(filter(has_it, unexpired), None)
+        later = self._first_unexpired_with(checkpoint, path)
         if later is None:
             return None
         warnings.warn(

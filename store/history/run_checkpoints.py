@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import Protocol
 
-from runstow.store.core import objects
+from runstow.store.core import names, objects
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import NotFoundError
@@ -92,18 +92,29 @@ def _belongs(checkpoint: str, ref_path: str) -> bool:
 
 def as_entry_of(ref: Ref, snapshot: Snapshot, path: str, remote: Remote | None) -> Move | None:
     """What a snapshot has at `path`, as if it were an entry of `ref`."""
-    node = node_at(ref.root, snapshot, path, remote)
+    is_described = snapshot.move.meta.get(metrics.CHECKPOINT) == path
+    node = _recorded_checkpoint(snapshot, path) if is_described else None
+    node = node or node_at(ref.root, snapshot, path, remote)
     if node is None:
         return None
     record = snapshot.move.record | moving.content_fields(node)
     del record["snapshot"]
     record["ref"] = ref.name
     record["source"] = f"{snapshot.source}/{path}"
-    record["meta"] = dict(record["meta"]) if record["meta"].get(metrics.CHECKPOINT) == path else {}
+    record["meta"] = dict(record["meta"]) if is_described else {}
     record["meta"].pop(metrics.CHECKPOINT, None)
     move = Move(record)
     move.expired = snapshot.move.expired
     return move
+
+
+def _recorded_checkpoint(snapshot: Snapshot, path: str) -> Node | None:
+    """The record has it, because gc takes the trees of an expired snapshot."""
+    match snapshot.move.record["snapshot"].get("checkpoint"):
+        case {"hash": digest, "kind": "file" | "tree" as kind, "size": int(size)}:
+            if names.is_hash(digest):
+                return Node(os.path.basename(path), kind, digest, size)
+    return None
 
 
 def full_name(move: Move) -> str:

@@ -9,10 +9,11 @@ from runstow.store.core.batch import Batch
 from runstow.store.core.ingest import Intake, Member
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
-from runstow.store.history import publishing, snapshots
+from runstow.store.history import metrics, publishing, snapshots
 from runstow.store.history.publishing import NewEntry, Published
-from runstow.store.history.snapshots import Listing
+from runstow.store.history.snapshots import CheckpointField, Listing
 from runstow.store.system import disk
+from runstow.store.system.paths import is_within
 
 
 class Draft:
@@ -38,14 +39,32 @@ class Draft:
         self._intake.remember()
 
     def publish(self, listing: Listing, entry: NewEntry) -> Published:
-        """Make `listing` durable, and add `entry`, whose field `snapshot` gets its attributes."""
+        """Make `listing` durable, and add `entry`, whose field `snapshot` gets its hashes."""
         self._batch.keep_only_blobs({item.node.hash for item in listing.values()})
         tree, attributes = snapshots.build(self._batch, entry.name, listing)
         entry.fields["snapshot"]["attributes"] = attributes
+        path = entry.fields["meta"].get(metrics.CHECKPOINT)
+        if path in listing:
+            node = self._node_at(listing, path)
+            checkpoint = CheckpointField(hash=node.hash, kind=node.kind, size=node.size)
+            entry.fields["snapshot"]["checkpoint"] = checkpoint
         with self._batch.committed():
             published = publishing.add_entry(self._batch.root, entry, tree)
         self.remember()
         return published
+
+    def _node_at(self, listing: Listing, top: str) -> Node:
+        """A listing has no hashes for its folders, so a folder's tree is built."""
+        node = listing[top].node
+        if node.type != "tree":
+            return node
+        inside = {
+            path.removeprefix(top).removeprefix("/"): item
+            for path, item in listing.items()
+            if is_within(path, top)
+        }
+        tree, _ = snapshots.build(self._batch, node.name, inside)
+        return tree
 
 
 @contextmanager

@@ -7,7 +7,7 @@ change no hash of the content. docs/format.md has the record's fields.
 import heapq
 import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Literal, NamedTuple, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from runstow.store.core import objects, trees
 from runstow.store.core.batch import Batch
@@ -28,6 +28,14 @@ ATTRIBUTES_FILE = ".runstow-attributes"
 Scope = Literal["job", "run", "folder"]
 
 
+class CheckpointField(TypedDict):
+    """The content of the checkpoint that a snapshot's metrics are of."""
+
+    hash: str
+    kind: str
+    size: int
+
+
 class SnapshotField(TypedDict):
     """The field `snapshot` of a record."""
 
@@ -36,6 +44,7 @@ class SnapshotField(TypedDict):
     attributes: str  # the hash of the tree of mtimes and modes
     directory: str  # the identity of the directory that was read, or "" if it has none
     experiment: str  # shared by the snapshots that carry on from one another
+    checkpoint: NotRequired[CheckpointField]
 
 
 class Item(NamedTuple):

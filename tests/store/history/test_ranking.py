@@ -223,3 +223,40 @@ def test_a_slash_in_a_lightning_file_s_name_changes_neither_its_score_nor_the_be
         assert store.resolve(f"run/checkpoints@{{{selector}}}").name == "loss=0.25.ckpt"
     with pytest.warns(UserWarning, match="has it at //checkpoints/epoch=0-val/loss=0.25.ckpt"):
         store.hash("run@{best}")
+
+
+def _expire_and_collect(store, name, *steps):
+    _expire(store, name, *steps)
+    store.gc(grace=0)
+
+
+def test_a_checkpoint_without_a_ref_outlasts_its_snapshot_in_later_ones(run, store):
+    best = torch_bytes({"epoch": 1, "loss": 0.25})
+    age(write(run / "model_best.pth.tar", best))
+    recover(run)
+    write(run / "checkpoint.pth.tar", torch_bytes({"epoch": 2, "loss": 0.5}))
+    recover(run)
+    _expire_and_collect(store, "run", 1)
+    with pytest.warns(UserWarning, match="a later one, which has it at //model_best.pth.tar"):
+        assert read(store, "run@{min:loss}//model_best.pth.tar") == best
+    (listed,) = store.ls("run", sort="loss", best=True)
+    assert (listed.expired, read(store, listed.hash)) == (False, best)
+
+    write(run / "model_best.pth.tar", torch_bytes({"epoch": 3, "loss": 0.75}))
+    recover(run)
+    _expire_and_collect(store, "run", 2)
+    with pytest.raises(ExpiredError, match=r"step 1, with loss=0.25"):
+        store.hash("run@{min:loss}")
+    (gone,) = store.ls("run", sort="loss", best=True)
+    assert (gone.expired, gone.hash) == (True, listed.hash)
+
+
+def test_a_folder_that_only_later_snapshots_have_wins_in_its_series(run, store):
+    age(evaluated_checkpoint(run, 20, LOSSES))
+    _snapshot_only(run, store)
+    evaluated_checkpoint(run, 30, LOSSES)
+    _snapshot_only(run, store)
+    shutil.rmtree(run / "checkpoint-20")
+    recover(run)
+    _expire_and_collect(store, "run", 20)
+    assert read(store, "run/checkpoints@{min:eval_loss}//model.safetensors") == weights(20)
