@@ -1,13 +1,12 @@
 """Which checkpoint is called the best: by its framework, or else by its own name."""
 
-import functools
 import os
 import re
 from collections.abc import Collection
 
 from runstow.store.core import names
 from runstow.store.errors import InputError, NotFoundError
-from runstow.store.history import checkpoint_names, metrics, run_checkpoints, runs, snapshots
+from runstow.store.history import checkpoint_names, metrics, run_checkpoints, runs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
 from runstow.store.history.run_checkpoints import Remote
@@ -69,8 +68,7 @@ def in_snapshot(
     ref: Ref, snapshot: Snapshot, remote: Remote | None, folder: str = ""
 ) -> Move | None:
     """The `best.pt`, the `best/` or the target of a symlink `best` that is within `folder`."""
-    fetch = functools.partial(remote.fetch, members=False) if remote else None
-    listing = snapshots.read(ref.root, snapshot.move, fetch)
+    listing = run_checkpoints.listing_of(ref.root, snapshot, remote)
     paths = [path for path in _paths_named_best(listing) if is_within(path, folder)]
     if not paths:
         return None

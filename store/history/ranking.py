@@ -6,6 +6,7 @@ that compete, as not each has a snapshot, and the answer is a snapshot that has 
 
 import functools
 import warnings
+from collections.abc import Iterator
 
 from runstow.store.core import objects
 from runstow.store.errors import ExpiredError, NotFoundError
@@ -132,11 +133,9 @@ class Ranking:
         """The last snapshot in which it was the newest checkpoint, else the first that has it."""
         run = self._snapshots[0].run
         path = run_checkpoints.full_name(checkpoint).removeprefix(f"{run}/")
-        for snapshot in self._snapshots:
-            move = snapshot.move
-            may_be_it = _has_metrics_of(move, checkpoint) and self._is_kept(move)
-            if may_be_it and self._has(snapshot, checkpoint, path):
-                return move
+        for snapshot in self._taken_with(checkpoint, path):
+            if self._is_kept(snapshot.move) and self._has(snapshot, checkpoint, path):
+                return snapshot.move
         later = self._first_unexpired_with(checkpoint, path)
         if later is None:
             return None
@@ -146,6 +145,28 @@ class Ranking:
             stacklevel=2,
         )
         return later.move
+
+    def _taken_with(self, checkpoint: Move, path: str) -> Iterator[Snapshot]:
+        """The snapshots in which that checkpoint may have been the newest."""
+        counter = _counter_of(checkpoint)
+        if counter is not None:
+            same_step = self._snapshots_by_counter.get(counter, [])
+            return (each for each in same_step if _has_metrics_of(each.move, checkpoint))
+        return (each for each in self._snapshots if self._is_newest_in(each, path))
+
+    @functools.cached_property
+    def _snapshots_by_counter(self) -> dict[int | None, list[Snapshot]]:
+        found: dict[int | None, list[Snapshot]] = {}
+        for snapshot in self._snapshots:
+            found.setdefault(_counter_of(snapshot.move), []).append(snapshot)
+        return found
+
+    def _is_newest_in(self, snapshot: Snapshot, path: str) -> bool:
+        if snapshot.move.meta.get(metrics.CHECKPOINT) == path:
+            return True
+        if snapshot.move.expired:
+            return False
+        return run_checkpoints.is_saved_last(self._root, snapshot, path, self._remote)
 
     def _gone(self, winner: Move, label: str, hint: str = "") -> NotFoundError:
         if self._is_kept(winner):
@@ -190,8 +211,6 @@ def _counter_of(move: Move) -> int | None:
 
 
 def _has_metrics_of(snapshot: Move, checkpoint: Move) -> bool:
-    if _counter_of(checkpoint) not in (None, _counter_of(snapshot)):
-        return False
     wanted = checkpoint.record["meta"].items()
     values = snapshot.record["meta"]
     return all(values.get(key) == value for key, value in wanted if not key.endswith("step"))

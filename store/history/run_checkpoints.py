@@ -1,5 +1,6 @@
 """The entries of a run's checkpoints, and the snapshots that have the same files."""
 
+import functools
 import os
 from contextlib import suppress
 from typing import Protocol
@@ -12,7 +13,7 @@ from runstow.store.history import checkpoint_names, metrics, moving, refs, runs,
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
-from runstow.store.history.snapshots import Snapshot
+from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.system.paths import is_within
 
 SERIES = "checkpoints"
@@ -124,6 +125,22 @@ def full_name(move: Move) -> str:
     folder = os.path.basename(os.path.dirname(str(move.record.get("source", ""))))
     is_beside_ref = os.path.basename(move.ref) == SERIES and folder != SERIES
     return os.path.join(os.path.dirname(move.ref) if is_beside_ref else move.ref, move.name or "")
+
+
+def listing_of(root: Root, snapshot: Snapshot, remote: Remote | None) -> Listing:
+    fetch = functools.partial(remote.fetch, members=False) if remote else None
+    return snapshots.read(root, snapshot.move, fetch)
+
+
+def is_saved_last(root: Root, snapshot: Snapshot, path: str, remote: Remote | None) -> bool:
+    """Whether no other checkpoint in a snapshot has a later mtime than the one at `path`."""
+    listing = listing_of(root, snapshot, remote)
+    files = [each for each, item in listing.items() if item.node.kind == "file"]
+    mtimes_ns = {
+        each: listing[each].mtime_ns or 0 for each in checkpoint_names.checkpoints_among(files)
+    }
+    own_ns = [mtime_ns for each, mtime_ns in mtimes_ns.items() if is_within(each, path)]
+    return bool(own_ns) and max(own_ns) == max(mtimes_ns.values())
 
 
 def node_at(root: Root, snapshot: Snapshot, path: str, remote: Remote | None) -> Node | None:

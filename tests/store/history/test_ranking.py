@@ -260,3 +260,18 @@ def test_a_folder_that_only_later_snapshots_have_wins_in_its_series(run, store):
     recover(run)
     _expire_and_collect(store, "run", 20)
     assert read(store, "run/checkpoints@{min:eval_loss}//model.safetensors") == weights(20)
+
+
+@pytest.mark.parametrize("numbers", [{}, {"best_acc": 0.9}])
+def test_a_best_without_a_step_gives_the_run_as_it_was_then(run, store, numbers):
+    first = torch_bytes({"epoch": 1} | numbers)
+    age(write(run / "last.pt", first), 20)
+    age(write(run / "best.pt", torch_bytes(numbers)), 10)
+    recover(run)
+    write(run / "last.pt", torch_bytes({"epoch": 2} | numbers))
+    recover(run)
+    assert read(store, "run@{best}//last.pt") == first
+    ref = repository(store).open().ref("run")
+    ref.expire_unless_kept(list(ref.moves())[1:])
+    with pytest.warns(UserWarning, match="a later one, which has it at //best.pt"):
+        store.hash("run@{best}")
