@@ -40,7 +40,11 @@ class Ranking:
     def leader(self, key: str, *, highest: bool) -> Move | None:
         """The entry that first had the best value, expired or not. For a run, its checkpoint's."""
         tied = _tied(self._all, key, highest)
-        return self._checkpoint_of(tied[0]) if tied else None
+        if not tied:
+            return None
+        # One step is often saved twice, and `best.pt` outlasts `last.pt`.
+        saves = [self._checkpoint_of(move) for move in tied if _is_same_checkpoint(move, tied[0])]
+        return next((save for save in saves if not save.expired), saves[0])
 
     def extreme(self, key: str, *, highest: bool) -> Move:
         """What `@{min:KEY}` means, or with `highest`, `@{max:KEY}`."""

@@ -275,3 +275,16 @@ def test_a_best_without_a_step_gives_the_run_as_it_was_then(run, store, numbers)
     ref.expire_unless_kept(list(ref.moves())[1:])
     with pytest.warns(UserWarning, match="a later one, which has it at //best.pt"):
         store.hash("run@{best}")
+
+
+def test_a_listing_gives_the_save_of_the_best_step_that_is_still_kept(run, store):
+    write(run / "last.pt", torch_bytes({"epoch": 1, "loss": 0.25, "optimizer": {}}))
+    recover(run)
+    write(run / "best.pt", torch_bytes({"epoch": 1, "loss": 0.25}))
+    write(run / "last.pt", torch_bytes({"epoch": 2, "loss": 0.5}))
+    recover(run)
+    for name in ("run", "run/last.pt"):
+        ref = repository(store).open().ref(name)
+        ref.expire_unless_kept(list(ref.moves())[1:])
+    (listed,) = store.ls("r?n", sort="loss", best=True)
+    assert (listed.ref, listed.expired) == ("run/best.pt", False)
