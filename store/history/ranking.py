@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from runstow.store.core import objects
 from runstow.store.errors import ExpiredError, NotFoundError
-from runstow.store.history import metrics, named_best, run_checkpoints, snapshots
+from runstow.store.history import metrics, named_best, run_checkpoints
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
-from runstow.store.history.run_checkpoints import Remote
+from runstow.store.history.run_checkpoints import PartOfSnapshot, Remote
 from runstow.store.history.snapshots import Snapshot
 
 _COUNTERS_IN_FILES = ("saved_step", "global_step", "iter_num", "iteration")
@@ -97,36 +97,42 @@ class Ranking:
         if not self._snapshots:
             checkpoint = self._checkpoint_of(winner)
             return checkpoint if self._is_kept(checkpoint) else None
-        if Snapshot.of(winner) and self._is_kept(winner):
+        if winner.ref == self._ref.name and self._is_kept(winner):
             return winner
         checkpoint = self._checkpoint_of(winner)
         return None if Snapshot.of(checkpoint) else self._snapshot_with(checkpoint)
 
     def _checkpoint_of(self, move: Move) -> Move:
-        """For a snapshot, the checkpoint that its metrics are of. Any other entry is its own."""
+        """The entry, or for a snapshot the checkpoint that its metrics are of.
+
+        It counts as expired only if no unexpired snapshot has it either.
+        """
+        checkpoint = self._described_by(move) or move
+        snapshot = self._first_unexpired_with(checkpoint) if checkpoint.expired else None
+        if snapshot is None:
+            return checkpoint
+        return PartOfSnapshot(checkpoint.record | {"id": snapshot.move.record["id"]})
+
+    def _described_by(self, move: Move) -> Move | None:
         snapshot = Snapshot.of(move)
         path = move.meta.get(metrics.CHECKPOINT)
         if snapshot is None or not isinstance(path, str):
-            return move
+            return None
         ref = Ref(self._root, f"{snapshot.run}/{path}") if self._snapshots else self._ref
-        checkpoint = run_checkpoints.as_entry_of(ref, snapshot, path, self._remote)
-        if checkpoint is None:
-            return move
-        if checkpoint.expired:
-            checkpoint.expired = self._first_unexpired_with(checkpoint, path) is None
-        return checkpoint
+        return run_checkpoints.as_entry_of(ref, snapshot, path, self._remote)
 
-    def _first_unexpired_with(self, checkpoint: Move, path: str) -> Snapshot | None:
+    def _first_unexpired_with(self, checkpoint: Move) -> Snapshot | None:
         oldest_first = reversed(self._unexpired_snapshots)
-        return next((each for each in oldest_first if self._has(each, checkpoint, path)), None)
+        return next((each for each in oldest_first if self._has(each, checkpoint)), None)
 
     @functools.cached_property
     def _unexpired_snapshots(self) -> list[Snapshot]:
-        """All of the run's, also those that don't compete."""
-        run = next(filter(None, map(Snapshot.of, self._all))).run
-        return [each for each in snapshots.of_run(self._root, run) if not each.move.expired]
+        """The run's own, or those of the run around the ref."""
+        found = self._snapshots or run_checkpoints.snapshots_around(self._ref)
+        return [each for each in found if not each.move.expired]
 
-    def _has(self, snapshot: Snapshot, checkpoint: Move, path: str) -> bool:
+    def _has(self, snapshot: Snapshot, checkpoint: Move) -> bool:
+        path = run_checkpoints.path_in(snapshot, checkpoint)
         found = run_checkpoints.node_at(self._root, snapshot, path, self._remote)
         return found is not None and found.hash == checkpoint.hash
 
@@ -136,11 +142,11 @@ class Ranking:
     def _snapshot_with(self, checkpoint: Move) -> Move | None:
         """The last snapshot in which it was the newest checkpoint, else the first that has it."""
         run = self._snapshots[0].run
-        path = run_checkpoints.full_name(checkpoint).removeprefix(f"{run}/")
+        path = run_checkpoints.path_in(self._snapshots[0], checkpoint)
         for snapshot in self._taken_with(checkpoint, path):
-            if self._is_kept(snapshot.move) and self._has(snapshot, checkpoint, path):
+            if self._is_kept(snapshot.move) and self._has(snapshot, checkpoint):
                 return snapshot.move
-        later = self._first_unexpired_with(checkpoint, path)
+        later = self._first_unexpired_with(checkpoint)
         if later is None:
             return None
         warnings.warn(

@@ -29,6 +29,15 @@ class Remote(Protocol):
     def fetch(self, digest: str, *, members: bool) -> None: ...
 
 
+class PartOfSnapshot(Move):
+    """A checkpoint in a snapshot, as an entry. It has the snapshot's id, and is in no log."""
+
+    @property
+    def spec(self) -> str:
+        """Its ref had some other entry at its time, so only its hash means it."""
+        return f"blake3:{self.hash}"
+
+
 def since_removal(ref: Ref) -> list[Move]:
     """A ref's entries back to its last `rm`, newest first. A damaged line may have been any."""
     moves = []
@@ -66,18 +75,21 @@ def in_subfolders(series: Ref, newest: Move) -> list[Move]:
     return [move for move in moves if move.record.get("run") == newest.record.get("run")]
 
 
+def snapshots_around(ref: Ref) -> list[Snapshot]:
+    """Those of the run that a checkpoint's ref is in, newest first."""
+    around = runs.newest_around(ref.root, ref.name)
+    return list(snapshots.of_run(ref.root, around[0].run)) if around else []
+
+
 def snapshots_taken_with(ref: Ref) -> list[Move]:
     """The run's snapshots whose metrics are of a checkpoint that belongs in `ref`.
 
     The snapshot is taken first, and the job may rotate the checkpoint before it gets its entry.
     """
-    around = runs.newest_around(ref.root, ref.name)
-    if around is None:
-        return []
-    newest, path = around
     removed = next((move.record["time"] for move in ref.moves() if move.hash is None), "")
     found = []
-    for snapshot in snapshots.of_run(ref.root, newest.run):
+    for snapshot in snapshots_around(ref):
+        path = ref.name.removeprefix(f"{snapshot.run}/")
         checkpoint = snapshot.move.meta.get(metrics.CHECKPOINT)
         if snapshot.time > removed and isinstance(checkpoint, str) and _belongs(checkpoint, path):
             found.append(snapshot.move)
@@ -104,7 +116,7 @@ def as_entry_of(ref: Ref, snapshot: Snapshot, path: str, remote: Remote | None) 
     record["source"] = f"{snapshot.source}/{path}"
     record["meta"] = dict(record["meta"]) if is_described else {}
     record["meta"].pop(metrics.CHECKPOINT, None)
-    move = Move(record)
+    move = PartOfSnapshot(record)
     move.expired = snapshot.move.expired
     return move
 
@@ -125,6 +137,10 @@ def full_name(move: Move) -> str:
     folder = os.path.basename(os.path.dirname(str(move.record.get("source", ""))))
     is_beside_ref = os.path.basename(move.ref) == SERIES and folder != SERIES
     return os.path.join(os.path.dirname(move.ref) if is_beside_ref else move.ref, move.name or "")
+
+
+def path_in(snapshot: Snapshot, checkpoint: Move) -> str:
+    return full_name(checkpoint).removeprefix(f"{snapshot.run}/")
 
 
 def listing_of(root: Root, snapshot: Snapshot, remote: Remote | None) -> Listing:

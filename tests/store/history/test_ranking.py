@@ -175,6 +175,7 @@ def test_a_checkpoint_that_only_a_snapshot_has_competes_in_its_series(run, store
     assert store.log("prod")[0].meta == {"step": 20, "eval_loss": 0.4}
     (listed,) = store.ls("run/checkpoints", sort="eval_loss", best=True)
     assert (listed.ref, listed.hash) == ("run/checkpoints", store.hash("prod"))
+    assert read(store, f"{listed.spec}//model.safetensors") == weights(20)
     assert store.ls("r?n", sort="eval_loss", best=True)[0].hash == listed.hash
 
 
@@ -288,3 +289,20 @@ def test_a_listing_gives_the_save_of_the_best_step_that_is_still_kept(run, store
         ref.expire_unless_kept(list(ref.moves())[1:])
     (listed,) = store.ls("r?n", sort="loss", best=True)
     assert (listed.ref, listed.expired) == ("run/best.pt", False)
+
+
+@pytest.mark.parametrize("selector", ["best", "min:eval_loss"])
+def test_a_best_whose_entry_has_expired_lasts_while_a_snapshot_has_it(run, store, selector):
+    _train(run, store, watched=False)
+    store.gc("run", keep_last=1, grace=0)
+    assert read(store, f"run/checkpoints@{{{selector}}}//model.safetensors") == weights(20)
+    (listed,) = store.ls("run/checkpoints", sort="eval_loss", best=True)
+    assert (listed.name, listed.expired) == ("checkpoint-20", False)
+    assert store.hash(listed) == store.hash(listed.spec) == listed.hash
+
+
+def test_a_checkpoint_competes_with_the_snapshots_that_have_the_same_tag(run, store):
+    _train(run, store, watched=False)
+    store.tag("prod", "run/checkpoints@{best}")
+    store.tag("prod", "run")
+    assert read(store, "prod@{min:eval_loss}//model.safetensors") == weights(20)
