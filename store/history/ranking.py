@@ -34,6 +34,8 @@ class Ranking:
         self._all = [*self._own, *self._checkpoints]
         saved = [move for move in self._own if move.op == "agent"]
         if saved and not self._snapshots:
+            if remote:
+                run_checkpoints.fetch_snapshots_around(ref, saved[0], remote)
             self._all += run_checkpoints.in_subfolders(ref, saved[0])
             self._all += run_checkpoints.snapshots_taken_with(ref)
 

@@ -46,8 +46,15 @@ def since_removal(ref: Ref) -> list[Move]:
             raise ref.damage(item)
         if item.hash is None:
             break
+        _expire_if_released(ref.root, item)
         moves.append(item)
     return moves
+
+
+def _expire_if_released(root: Root, move: Move) -> None:
+    """What another store has expired, and is not here, may never have been sent."""
+    if move.released_by_peer and not objects.kind_of(root, str(move.hash)):
+        move.expired = True
 
 
 def of_run(root: Root, newest: Snapshot, remote: Remote | None) -> list[Move]:
@@ -78,7 +85,20 @@ def in_subfolders(series: Ref, newest: Move) -> list[Move]:
 def snapshots_around(ref: Ref) -> list[Snapshot]:
     """Those of the run that a checkpoint's ref is in, newest first."""
     around = runs.newest_around(ref.root, ref.name)
-    return list(snapshots.of_run(ref.root, around[0].run)) if around else []
+    found = list(snapshots.of_run(ref.root, around[0].run)) if around else []
+    for snapshot in found:
+        _expire_if_released(ref.root, snapshot.move)
+    return found
+
+
+def fetch_snapshots_around(ref: Ref, newest: Move, remote: Remote) -> None:
+    """Another store's ref may have been fetched alone, without the logs of its run."""
+    run = newest.record.get("run")
+    if newest.store == ref.root.id or not isinstance(run, str):
+        return
+    if runs.newest_around(ref.root, ref.name) is None:
+        for each in snapshots.refs_of(ref.root, run):
+            remote.fetch_ref(each.name)
 
 
 def snapshots_taken_with(ref: Ref) -> list[Move]:

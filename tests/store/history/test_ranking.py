@@ -35,6 +35,11 @@ def _train(run, store, *, watched=True):
     recover(run, store)
 
 
+def _other_node(store, tmp_path):
+    store.push(str(tmp_path / "remote"))
+    return Store(tmp_path / "other", remote=str(tmp_path / "remote"))
+
+
 def test_only_numbers_compete(store):
     _put_scores(store, math.nan, 3, "0.1", True, 1.5, None, [0], 10**400, math.nan)
     assert (read(store, "r@{min:loss}"), read(store, "r@{max:loss}")) == (b"4", b"7")
@@ -104,8 +109,7 @@ def test_a_run_does_not_give_a_worse_snapshot_when_none_has_the_best(run, store)
 
 def test_another_node_finds_the_best_through_the_remote(run, store, tmp_path):
     _train(run, store)
-    store.push(str(tmp_path / "remote"))
-    other = Store(tmp_path / "other", remote=str(tmp_path / "remote"))
+    other = _other_node(store, tmp_path)
     assert read(other, "run@{best}//train.log") == b"at 20\n"
 
 
@@ -306,3 +310,23 @@ def test_a_checkpoint_competes_with_the_snapshots_that_have_the_same_tag(run, st
     store.tag("prod", "run/checkpoints@{best}")
     store.tag("prod", "run")
     assert read(store, "prod@{min:eval_loss}//model.safetensors") == weights(20)
+
+
+def test_another_node_ranks_what_only_a_snapshot_has(run, store, tmp_path):
+    evaluated_checkpoint(run, 20, LOSSES)
+    _snapshot_only(run, store)
+    shutil.rmtree(run / "checkpoint-20")
+    evaluated_checkpoint(run, 30, LOSSES)
+    recover(run)
+    other = _other_node(store, tmp_path)
+    assert read(other, "run/checkpoints@{min:eval_loss}//model.safetensors") == weights(20)
+
+
+@pytest.mark.parametrize("selector", ["best", "min:eval_loss"])
+def test_another_node_passes_over_what_expired_before_the_push(run, store, tmp_path, selector):
+    _train(run, store)
+    store.gc("run", keep_last=1, grace=0)
+    other = _other_node(store, tmp_path)
+    with pytest.warns(UserWarning, match="a later one, which has it at //checkpoint-20"):
+        assert read(other, f"run@{{{selector}}}//train.log") == b"at 40\n"
+    assert read(other, f"run/checkpoints@{{{selector}}}//model.safetensors") == weights(20)
