@@ -195,7 +195,7 @@ class Ranking:
 
 
 def _tied(moves: list[Move], key: str, highest: bool) -> list[Move]:
-    """Those with the best value, oldest first, but a checkpoint before its own snapshots.
+    """Those with the best value, earliest first, but a checkpoint before its own snapshots.
 
     A script may save its best loss so far with every checkpoint. Only the first one earned it.
     """
@@ -205,14 +205,17 @@ def _tied(moves: list[Move], key: str, highest: bool) -> list[Move]:
         return []
     best = max(numbers) if highest else min(numbers)
     tied = [move for move, value in values.items() if value == best]
-    by_checkpoint: dict[object, list[Move]] = {}
-    for move in sorted(tied, key=lambda move: move.record["time"]):
-        counter = _counter_of(move)
-        by_checkpoint.setdefault(move if counter is None else counter, []).append(move)
-    ordered = []
-    for same in by_checkpoint.values():
-        ordered += sorted(same, key=lambda move: Snapshot.of(move) is not None)
-    return ordered
+    tied.sort(key=_saved_at_ns)
+    # A copy of a run may have new mtimes, so steps tell better which came first.
+    if all(_counter_of(move) is not None for move in tied):
+        tied.sort(key=lambda move: (_counter_of(move), Snapshot.of(move) is not None))
+    return tied
+
+
+def _saved_at_ns(move: Move) -> int:
+    """`recover` stores what it finds in any order, so a file's mtime counts before its entry's."""
+    mtime_ns = move.record.get("mtime_ns")
+    return mtime_ns if isinstance(mtime_ns, int) else int(move.time.timestamp() * 1e9)
 
 
 def _counter_of(move: Move) -> int | None:

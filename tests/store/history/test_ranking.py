@@ -330,3 +330,15 @@ def test_another_node_passes_over_what_expired_before_the_push(run, store, tmp_p
     with pytest.warns(UserWarning, match="a later one, which has it at //checkpoint-20"):
         assert read(other, f"run@{{{selector}}}//train.log") == b"at 40\n"
     assert read(other, f"run/checkpoints@{{{selector}}}//model.safetensors") == weights(20)
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_tie_goes_to_the_first_saved_in_whatever_order_they_were_stored(run, store, is_copy):
+    """A copy has lost its mtimes, and the other run's files state no step."""
+    for epoch in (2, 10, 11):
+        numbers = {"best_acc": 0.9, "epoch": epoch if is_copy else None}
+        path = write(run / f"epoch_{epoch}.pt", torch_bytes(numbers))
+        age(path, epoch if is_copy else 20 - epoch)
+    recover(run)
+    (listed,) = store.ls("r?n", sort="best_acc", reverse=True, best=True)
+    assert listed.name == "epoch_2.pt"
