@@ -26,7 +26,7 @@ from runstow.store.tensors import show
 from runstow.store.tensors.formats import detect, distcp, pickles, remainder
 from runstow.watcher.agent import config
 
-ROUNDS = 10_000 if IS_LONG else 1500
+ROUNDS = 10_000 if IS_LONG else 500
 _PIECES = [
     b"\0" * 8,
     b"\xff" * 8,

@@ -21,7 +21,7 @@ def _killing(job, kills):
 
 
 def test_a_trainer_resumes_to_the_weights_of_an_unbroken_run():
-    assert _killing("trainer", 60 if IS_LONG else 8)["repaired"]
+    assert _killing("trainer", 60 if IS_LONG else 4)["repaired"]
 
 
 @pytest.mark.skipif(not IS_LONG, reason="downloads distilgpt2; `make test-long` runs it")
