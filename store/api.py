@@ -256,7 +256,7 @@ class Store:
         if best and sort is None:
             raise InputError("best needs a key to sort by")
         root = opening.open_store(self._root)
-        prefix = naming.to_list(root, prefix).removeprefix("ref:")
+        prefix = naming.to_prefix(root, prefix).removeprefix("ref:")
         matching = naming.leaf_before_slash(root, prefix)
         found: list[Entry] = []
         for ref in matching or heads.matching(root, prefix, pins=unnamed):
@@ -416,7 +416,7 @@ class Store:
 
         root = opening.open_store(self._root)
         url = self._url(url)
-        prefix = naming.to_push(root, prefix)
+        prefix = naming.to_prefix(root, prefix)
         if transfer.is_reported(root, url, prefix):
             return transfer.push_and_report(root, url).sent
         return transfer.push(root, url, prefix).sent

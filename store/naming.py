@@ -83,12 +83,15 @@ def to_remove(root: Root, typed: str) -> str:
     return name
 
 
-def to_list(root: Root, typed: str) -> str:
-    """The text that the wanted names start with. A folder's slash means only what is below it."""
-    name = to_push(root, typed)
-    if name == typed or os.path.basename(typed) not in ("", ".", ".."):
-        return name
-    return f"{name}/"
+def to_prefix(root: Root, typed: str) -> str:
+    """The text that the wanted names start with. A folder keeps its slash."""
+    name = to_read(root, typed)
+    if name == typed and "/" in name[1:]:
+        require_named(name)
+    if name in (typed, os.fspath(typed).rstrip("/")) or starts_any(root, typed):
+        return os.fspath(typed)
+    is_folder = os.path.basename(typed) in ("", ".", "..")
+    return f"{name}/" if is_folder else name
 
 
 def leaf_before_slash(root: Root, prefix: str) -> list[Ref]:
@@ -98,19 +101,9 @@ def leaf_before_slash(root: Root, prefix: str) -> list[Ref]:
     return [Ref(root, name)] if is_leaf else []
 
 
-def to_push(root: Root, typed: str) -> str:
-    """The text that the names to send start with. A run's path includes the run's own ref."""
-    name = to_read(root, typed)
-    if name == typed and "/" in name[1:]:
-        require_named(name)
-    if name in (typed, os.fspath(typed).rstrip("/")) or starts_any(root, typed):
-        return os.fspath(typed)
-    return name
-
-
 def to_pull(root: Root, typed: str) -> str:
-    """Like `to_push`, but what may be a name on the remote is never taken as a path."""
-    return to_push(root, typed) if _is_written_as_path(os.fspath(typed)) else typed
+    """Like `to_prefix`, but what may be a name on the remote is never taken as a path."""
+    return to_prefix(root, typed) if _is_written_as_path(os.fspath(typed)) else typed
 
 
 def require_named(name: str) -> str:

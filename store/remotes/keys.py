@@ -21,6 +21,11 @@ def key_of(name: str) -> str:
     return f"{readable_key(name).rstrip('/')}/{path_key(name)}"
 
 
+def is_covered(name: str, prefix: str) -> bool:
+    """Whether a name starts with `prefix`. `runs/a/` also covers the run's own ref, `runs/a`."""
+    return f"{name}/".startswith(prefix)
+
+
 def readable_part(key: str) -> str:
     """A key without its hash, for messages."""
     return key.rpartition("/")[0]

@@ -14,7 +14,7 @@ from runstow.store.history.refs import Ref, Spans
 from runstow.store.remotes import logs
 from runstow.store.remotes.content import WORKERS, Copier
 from runstow.store.remotes.endpoint import Endpoint
-from runstow.store.remotes.keys import Versions, key_of, readable_part
+from runstow.store.remotes.keys import Versions, is_covered, key_of, readable_part
 from runstow.store.remotes.results import Transferred
 from runstow.store.remotes.store_endpoint import StoreEndpoint
 from runstow.store.system import threads
@@ -122,7 +122,7 @@ class LogCopier:
             logs.records_after(target_log, source_last)
             return None
         records = logs.records_after(source_log, target_last)
-        if not records or not records[0]["ref"].startswith(self._prefix):
+        if not records or not is_covered(records[0]["ref"], self._prefix):
             return None
         name = Ref.recorded(self._local.root, records[0]["ref"]).name
         writers = [(record["ref"], record.get("store")) for record in records]

@@ -14,7 +14,7 @@ from runstow.store.history import records, refs
 from runstow.store.history.refs import Ref
 from runstow.store.remotes import logs
 from runstow.store.remotes.endpoint import Receiver, checked_blocks, damaged_copy
-from runstow.store.remotes.keys import Versions, key_of
+from runstow.store.remotes.keys import Versions, is_covered, key_of
 from runstow.store.system import disk
 from runstow.store.system.source import FileSource, Source, digest_of, open_file
 
@@ -32,7 +32,9 @@ class StoreEndpoint:
 
     def versions(self, prefix: str) -> Versions:
         found: Versions = {}
-        for ref in refs.each(self.root, prefix, pins=not prefix):
+        for ref in refs.each(self.root, prefix.removesuffix("/") or prefix, pins=not prefix):
+            if not is_covered(ref.name, prefix):
+                continue
             key = key_of(ref.name)
             self.refs[key] = ref
             for path in ref.logs():

@@ -196,3 +196,12 @@ def test_a_path_without_a_name_is_explained(store, runs):
     for call in (store.hash, store.log, store.ls, store.restore):
         with pytest.raises(InputError, match="nor a path in a watch or in a stored run"):
             call(str(runs.parent))
+
+
+@pytest.mark.parametrize("typed", ["lab/a/", "./data/runs/a/"])
+def test_a_slash_sends_a_run_with_its_snapshots_and_no_neighbour(store, runs, tmp_path, typed):
+    one, whole, other = (Store(tmp_path / name) for name in ("one", "whole", "other"))
+    store.push(str(one.path), typed)
+    store.push(str(whole.path))
+    other.pull(str(whole.path), "lab/a/")
+    assert names(one) == names(other) == ["lab/a", "lab/a/model.bin"]
