@@ -65,7 +65,9 @@ def _moment_of(text: str, now: datetime) -> datetime:
         with suppress(ValueError):
             return _from_iso(text)
     text = " ".join(text.split())
-    words = _ALIASES.get(text.lower(), text)
+    # A span back from now is the same in every zone.
+    words = re.sub(r"(?i) (UTC|GMT)$", "", text)
+    words = _ALIASES.get(words.lower(), words)
     words = re.sub(r"(?i)^last ([a-z]+)$", r"1 \1 ago", words)
     if words.lower().endswith("ago"):
         return now - _span_of(words[: -len("ago")])

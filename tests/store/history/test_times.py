@@ -27,9 +27,9 @@ MEANINGS = {
     "2026-01-10T11:00:00.000000Z": ["now", "today", "0s ago", "noon", " Now "],
     "2026-01-10T10:00:00.000000Z": ["1hago", "an hour ago", "60 min ago", "11:00", "today 11am"],
     "2026-01-10T09:30:00.000000Z": ["1h 30m ago", "1.5 hours ago", "1.hour.30.minutes.ago"],
-    "2026-01-09T11:00:00.000000Z": ["yesterday", "Yesterday at noon", "a day ago"],
+    "2026-01-09T11:00:00.000000Z": ["yesterday", "Yesterday at noon", "a day ago", "yesterday UTC"],
     "2026-01-09T16:00:00.000000Z": ["yesterday 5pm", "17:00 yesterday", "yesterday 16:00 UTC"],
-    "2026-01-08T11:00:00.000000Z": ["2 days ago", "2.days.ago", "2 DAYS AGO"],
+    "2026-01-08T11:00:00.000000Z": ["2 days ago", "2.days.ago", "2 DAYS AGO", "2 days ago UTC"],
     "2026-01-03T11:00:00.000000Z": ["last week"],
     "2026-01-04T23:00:00.000000Z": [
         *["2026-01-05", "2026-1-5", "2026/01/05", "5 Jan 2026", "January 5th, 2026"],
