@@ -53,6 +53,9 @@ class Elsewhere(Protocol):
     def fetch_ref(self, name: str) -> None:
         """Copy a ref's logs into this store."""
 
+    def fetch_refs(self, prefix: str, others: list[str]) -> None:
+        """Copy the logs of all refs at or below `prefix`, and of `others`."""
+
     def fetch(self, digest: str, *, members: bool) -> None:
         """Copy an object into this store; with `members`, also all that is inside a tree."""
 

@@ -26,6 +26,8 @@ class Remote(Protocol):
 
     def fetch_ref(self, name: str) -> None: ...
 
+    def fetch_refs(self, prefix: str, others: list[str]) -> None: ...
+
     def fetch(self, digest: str, *, members: bool) -> None: ...
 
 
@@ -61,7 +63,7 @@ def of_run(root: Root, newest: Snapshot, remote: Remote | None) -> list[Move]:
     """The entries in a run's series and in its checkpoint files' own refs, newest first."""
     series = Ref(root, f"{newest.run}/{SERIES}")
     if remote and newest.move.store != root.id and not series.exists():
-        remote.fetch_ref(series.name)
+        remote.fetch_refs(newest.run, [])
     below = {ref.name[len(newest.run) + 1 :]: ref for ref in refs.each(root, f"{newest.run}/")}
     named_like_one = checkpoint_names.checkpoints_among(below)
     moves = []

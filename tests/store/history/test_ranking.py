@@ -342,3 +342,14 @@ def test_a_tie_goes_to_the_first_saved_in_whatever_order_they_were_stored(run, s
     recover(run)
     (listed,) = store.ls("r?n", sort="best_acc", reverse=True, best=True)
     assert listed.name == "epoch_2.pt"
+
+
+def test_another_node_ranks_the_checkpoints_that_have_refs_of_their_own(run, store, tmp_path):
+    for number, loss in enumerate([0.9, 0.1, 0.5]):
+        age(write(run / f"model_{'abc'[number]}.pt", torch_bytes({"loss": loss})), 900 - number)
+    recover(run)
+    other = _other_node(store, tmp_path)
+    [best] = store.ls("r?n", sort="loss", best=True)
+    with pytest.warns(UserWarning, match=f"has it at //{best.name}"):
+        other.hash("run@{min:loss}")
+    assert best.name == "model_b.pt"
