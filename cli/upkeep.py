@@ -84,7 +84,8 @@ def du(prefix: str, as_json: bool) -> None:
     with output.progress_bar("measuring"):
         runs = options.store().du(prefix)
     if not runs:
-        output.say(f"no run is at or below {prefix!r}" if prefix else "the store has no runs")
+        if not prefix:  # Of a prefix, `Store.du` has warned.
+            output.say("the store has no runs")
     elif as_json:
         output.json_lines(map(dataclasses.asdict, runs))
     else:

@@ -67,7 +67,7 @@ def test_the_table_has_the_key_s_column(sweep):
 )
 def test_a_listing_that_matches_nothing_says_so(sweep, command, code):
     done = cli(command, "absent", "--json", code=code)
-    assert not done.out and "absent" in done.err
+    assert not done.out and sum("absent" in line for line in done.err.splitlines()) == 1
 
 
 def test_log_shows_file_names_only_where_they_differ(store):
