@@ -245,4 +245,5 @@ def _describe(move: Move) -> str:
 
 
 def _score(move: Move, key: str) -> str:
-    return f"{key}={metrics.value_of(move, key):.6g}"
+    value = metrics.value_of(move, key)
+    return f"{key}={value:.6g}" if isinstance(value, float) else f"{key}={value}"
