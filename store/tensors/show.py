@@ -108,7 +108,7 @@ def describe_file(source: Source, *, check: bool) -> dict[str, Any]:
     shown = {
         "format": contents.format,
         "tensors": tensors,
-        "fields": meta.to_json(detect.values_of(source, contents)),
+        "fields": meta.to_json(detect.leaves_of(source, contents).values),
         "unread": _unread(contents),
     }
     rows = _census_rows(contents)

@@ -11,7 +11,7 @@ from runstow.store.system import threads
 from runstow.store.system.source import Source
 from runstow.store.tensors import key_diff, values
 from runstow.store.tensors.formats import detect, remainder
-from runstow.store.tensors.formats.leaves import ObjectLabel
+from runstow.store.tensors.formats.leaves import Leaves, PickledObject
 from runstow.store.tensors.formats.tensor import Contents, Tensor
 from runstow.store.tensors.key_diff import Change
 
@@ -41,14 +41,16 @@ def changes(old: Source, new: Source, whole: Change) -> list[Change] | None:
 
 def _file_changes(old: _File, new: _File, whole: Change) -> list[Change]:
     tensor_changes = list(_tensor_changes(old, new))
-    old_fields = meta.to_json(detect.values_of(old.source, old.contents))
-    new_fields = meta.to_json(detect.values_of(new.source, new.contents))
-    found = [*tensor_changes, *_field_changes(old_fields, new_fields)]
+    old_leaves = detect.leaves_of(*old)
+    new_leaves = detect.leaves_of(*new)
+    found = [*tensor_changes, *_field_changes(old_leaves, new_leaves)]
+    kinds = {change["change"] for change in tensor_changes}
     # A safetensors header's metadata is part of the container; a pickle's values are not.
-    old_pickled = old_fields if old.contents.format == "torch" else {}
-    new_pickled = new_fields if new.contents.format == "torch" else {}
-    value_changes = [*tensor_changes, *_field_changes(old_pickled, new_pickled)]
-    verdict = _verdict({change["change"] for change in value_changes}, old, new)
+    old_pickled = old_leaves.values if old.contents.format == "torch" else {}
+    new_pickled = new_leaves.values if new.contents.format == "torch" else {}
+    if not key_diff.are_equal(meta.to_json(old_pickled), meta.to_json(new_pickled)):
+        kinds.add("changed")
+    verdict = _verdict(kinds, old, new)
     if verdict:
         formats = [old.contents.format, new.contents.format]
         found.append(whole | {"change": verdict, "formats": formats})
@@ -169,7 +171,9 @@ def _sum_of_squares(numbers: np.ndarray) -> float:
     return float(np.einsum("i,i", parts, parts))
 
 
-def _field_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]:
+def _field_changes(old_leaves: Leaves, new_leaves: Leaves) -> Iterator[Change]:
+    old = meta.to_json(old_leaves.values)
+    new = meta.to_json(new_leaves.values)
     for name in old | new:
         if name not in old:
             kind = "added"
@@ -180,20 +184,25 @@ def _field_changes(old: dict[str, Any], new: dict[str, Any]) -> Iterator[Change]
         else:
             continue
         sides = {"old": old.get(name), "new": new.get(name)}
-        inner_changes = _changes_within(name, old.get(name), new.get(name))
+        if name in old_leaves.objects and name in new_leaves.objects:
+            inner_changes = _attribute_changes(old_leaves.objects[name], new_leaves.objects[name])
+        else:
+            inner_changes = _item_changes(name, old.get(name), new.get(name))
         if inner_changes:
             sides["changes"] = inner_changes
         yield {"what": "field", "name": name, "change": kind} | sides
 
 
-def _changes_within(name: str, old: Any, new: Any) -> list[Change]:
-    """The keys, items or attributes that differ, if a field has any on both sides."""
-    if isinstance(old, ObjectLabel) and isinstance(new, ObjectLabel):
-        if not (old.attributes and new.attributes):
-            return []
-        before = meta.to_json(old.attributes)
-        after = meta.to_json(new.attributes)
-        return list(key_diff.changes(before, after, new.path))
+def _attribute_changes(old: PickledObject, new: PickledObject) -> list[Change]:
+    before = meta.to_json(old.read_attributes())
+    after = meta.to_json(new.read_attributes())
+    if not before or not after:
+        return []
+    return list(key_diff.changes(before, after, new.path))
+
+
+def _item_changes(name: str, old: Any, new: Any) -> list[Change]:
+    """The keys or items that differ, if a field is a dict on both sides, or a list."""
     if isinstance(old, dict | list) and type(old) is type(new):
         return list(key_diff.changes(old, new, name))
     return []

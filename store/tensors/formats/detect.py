@@ -1,7 +1,6 @@
 """Choosing the reader for a file, and the one format check that all of runstow uses."""
 
 import os
-from typing import Any
 
 from runstow.store.errors import FormatError, UnsupportedError
 from runstow.store.system.source import Source, open_file
@@ -68,11 +67,11 @@ def read_if_sound(source: Source) -> Contents | None:
         return None
 
 
-def values_of(source: Source, contents: Contents) -> dict[str, Any]:
+def leaves_of(source: Source, contents: Contents) -> leaves.Leaves:
     """All that a file holds beside its tensors, nested values too."""
     if contents.format == "torch":
         return leaves.read(Zip(source))
-    return contents.fields
+    return leaves.Leaves(contents.fields, objects={})
 
 
 def holds_state(path: str) -> bool:

@@ -1,6 +1,8 @@
 """Everything in a torch file that is not a tensor, by path: the fields of `show` and `diff`."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from runstow.store.tensors.formats import keypaths, pickles, plain, torchpickle, torchzip
 from runstow.store.tensors.formats.digests import Digester
@@ -17,25 +19,34 @@ _MAX_ATTRIBUTES_OF_AN_OBJECT = 2000
 _NamedParts = list[tuple[str, Any]]
 
 
-class ObjectLabel(str):
-    """`<its class and a digest>`, which stands for an object that is not plain data."""
+class PickledObject(NamedTuple):
+    """An object that is not plain data, such as an argparse.Namespace."""
 
     path: str  # Its name in the file; empty if it is all that the file holds.
-    attributes: dict[str, Any]  # The settings in an argparse.Namespace, for example.
+    read_attributes: Callable[[], dict[str, Any]]
 
 
-def read(archive: Zip) -> dict[str, Any]:
-    """List plain values as they are, and any other object as its label."""
+class Leaves(NamedTuple):
+    """A file's values by name, and the objects that some of them stand for."""
+
+    values: dict[str, Any]
+    objects: dict[str, PickledObject]
+
+
+def read(archive: Zip) -> Leaves:
+    """List plain values as they are, and any other object as `<its class and a digest>`."""
     file = torchzip.load(archive)
     digester = Digester(file, reads_storages=False)
     converter = _Converter(digester)
     expander = _Expander()
     found: dict[str, Any] = {}
+    objects: dict[str, PickledObject] = {}
     stack: _NamedParts = [("", file.pickle.value)]
     while stack and len(found) < MAX_LEAVES:
         name, item = stack.pop()
         if isinstance(item, Call) and id(item.args) in file.names:
             continue
+        unique_name = keypaths.unused_name(name or "value", found)
         value = converter.to_plain(item)
         is_top_level_dict = isinstance(value, dict) and not name
         if value is plain.NOT_PLAIN or is_top_level_dict:
@@ -43,12 +54,14 @@ def read(archive: Zip) -> dict[str, Any]:
             if parts is not None:
                 stack.extend(reversed(parts))
                 continue
-            value = converter.to_label(name, item)
-        found[keypaths.unused_name(name or "value", found)] = value
+            value = converter.to_label(item)
+            read_attributes = functools.partial(converter.attributes, item)
+            objects[unique_name] = PickledObject(name, read_attributes)
+        found[unique_name] = value
     if stack:
         rest = f"<{len(stack):,} more {digester.hexdigest(stack)[:_DIGEST_CHARS]}>"
         found[keypaths.unused_name("...", found)] = rest
-    return found
+    return Leaves(found, objects)
 
 
 class _Converter:
@@ -67,16 +80,10 @@ class _Converter:
         self._remaining_parts -= granted - max(0, budget.remaining)
         return value
 
-    def to_label(self, name: str, item: Any) -> ObjectLabel:
-        label = ObjectLabel(self._describe(item))
-        label.path = name
-        label.attributes = self._attributes(item)
-        return label
-
-    def _describe(self, item: Any) -> str:
+    def to_label(self, item: Any) -> str:
         return f"<{_class_name(item)} {self._digester.hexdigest(item)[:_DIGEST_CHARS]}>"
 
-    def _attributes(self, item: Any) -> dict[str, Any]:
+    def attributes(self, item: Any) -> dict[str, Any]:
         """The attributes of an object that consists of nothing else."""
         if not isinstance(item, Call) or item.args or item.items:
             return {}
@@ -88,7 +95,7 @@ class _Converter:
         attributes = {}
         for key, part in item.state.items():
             value = self.to_plain(part)
-            attributes[key] = self._describe(part) if value is plain.NOT_PLAIN else value
+            attributes[key] = self.to_label(part) if value is plain.NOT_PLAIN else value
         return attributes
 
 

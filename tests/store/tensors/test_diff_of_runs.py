@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import scenes
+import yaml
 from helpers import cli, cli_json, write
 
 from runstow.store import Store
@@ -163,3 +164,9 @@ def test_pickled_arguments_differ_by_attribute(store):
     assert _lines_of_diff(store, {"args": old}, {"args": new})[0].split()[1] == "args.lr"
     [field] = cli_json("diff", "a", "b")
     assert field["name"] == "args" and field["old"].startswith("<Namespace ")
+
+
+def test_an_objects_label_is_plain_text(store):
+    old, new = (store.put(scenes.torch_bytes(argparse.Namespace(lr=lr))) for lr in (0.1, 0.2))
+    results = [store.show(old), store.diff(old, new)]
+    assert yaml.safe_load(yaml.safe_dump(results)) == results
