@@ -3,9 +3,10 @@
 from runstow.store import specs
 from runstow.store.core.root import Root
 from runstow.store.errors import ConflictError, InputError, NotFoundError
+from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Entry, Move
 from runstow.store.history.refs import Ref
-from runstow.store.specs import Elsewhere, Found
+from runstow.store.specs import Found
 
 
 def as_spec(spec: str | Entry) -> str:

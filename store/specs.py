@@ -9,7 +9,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from runstow.store.core import file_names, objects
 from runstow.store.core.names import is_hash
@@ -17,6 +17,7 @@ from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import ExpiredError, InputError, NotFoundError, RunstowError
 from runstow.store.history import refs
+from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
 from runstow.store.system.paths import is_within
@@ -42,25 +43,6 @@ class KnownExpiredError(ExpiredError):
     def __init__(self, message: str, digest: str = "") -> None:
         super().__init__(message)
         self.hash = digest
-
-
-class Elsewhere(Protocol):
-    """A place to ask for what this store lacks."""
-
-    def hashes(self, prefix: str) -> set[str]:
-        """The hashes that it has, and that start with `prefix`."""
-
-    def fetch_ref(self, name: str) -> None:
-        """Copy a ref's logs into this store."""
-
-    def fetch_refs(self, prefix: str, others: list[str]) -> None:
-        """Copy the logs of all refs at or below `prefix`, and of `others`."""
-
-    def fetch(self, digest: str, *, members: bool) -> None:
-        """Copy an object into this store; with `members`, also all that is inside a tree."""
-
-    def fetch_plain(self, digest: str) -> None:
-        """Copy a file into this store in its plain form, even if a packed one is here."""
 
 
 # A ref that a spec could name, and the text of its selector if it has one.

@@ -7,9 +7,9 @@ from collections.abc import Collection
 from runstow.store.core import names
 from runstow.store.errors import InputError, NotFoundError
 from runstow.store.history import checkpoint_names, metrics, run_checkpoints, runs
+from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
-from runstow.store.history.run_checkpoints import Remote
 from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.system.paths import is_within
 
@@ -17,7 +17,7 @@ BY_METRIC = "choose with @{min:KEY} or @{max:KEY}"
 _BEST_WORD = re.compile(r"(?<![a-z])best(?![a-z])", re.IGNORECASE)
 
 
-def by_framework(ref: Ref, checkpoints: list[Move], remote: Remote | None) -> Move | None:
+def by_framework(ref: Ref, checkpoints: list[Move], remote: Elsewhere | None) -> Move | None:
     """`checkpoints` are newest first, and each ref's newest has the last word."""
     saved = [move for move in checkpoints if move.op != "tag"]
     newest_by_ref = {move.ref: move for move in reversed(saved)}
@@ -42,7 +42,7 @@ def _best_named_by(move: Move) -> str | None:
     return os.path.normpath(os.path.join(os.path.dirname(run_checkpoints.full_name(move)), path))
 
 
-def _in_newest_snapshot(ref: Ref, name: str, remote: Remote | None) -> Move | None:
+def _in_newest_snapshot(ref: Ref, name: str, remote: Elsewhere | None) -> Move | None:
     if any(map(names.part_problem, name.split("/"))):  # It lies outside of what is watched.
         return None
     around = runs.newest_around(ref.root, name)
@@ -52,7 +52,7 @@ def _in_newest_snapshot(ref: Ref, name: str, remote: Remote | None) -> Move | No
     return run_checkpoints.as_entry_of(Ref(ref.root, name), snapshot, path, remote)
 
 
-def by_own_name(ref: Ref, entries: list[Move], remote: Remote | None) -> Move | None:
+def by_own_name(ref: Ref, entries: list[Move], remote: Elsewhere | None) -> Move | None:
     """An entry named like `best.pt`; for a series, else such a checkpoint of the run around it."""
     named = [move for move in entries if _BEST_WORD.search(move.name or "")]
     if named:
@@ -65,7 +65,7 @@ def by_own_name(ref: Ref, entries: list[Move], remote: Remote | None) -> Move | 
 
 
 def in_snapshot(
-    ref: Ref, snapshot: Snapshot, remote: Remote | None, folder: str = ""
+    ref: Ref, snapshot: Snapshot, remote: Elsewhere | None, folder: str = ""
 ) -> Move | None:
     """The `best.pt`, the `best/` or the target of a symlink `best` that is within `folder`."""
     listing = run_checkpoints.listing_of(ref.root, snapshot, remote)

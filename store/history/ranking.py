@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from runstow.store.core import objects
 from runstow.store.errors import ExpiredError, NotFoundError
 from runstow.store.history import metrics, named_best, run_checkpoints
+from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
-from runstow.store.history.run_checkpoints import PartOfSnapshot, Remote
+from runstow.store.history.run_checkpoints import PartOfSnapshot
 from runstow.store.history.snapshots import Snapshot
 
 _COUNTERS_IN_FILES = ("saved_step", "global_step", "iter_num", "iteration")
@@ -22,7 +23,7 @@ _COUNTERS_IN_FILES = ("saved_step", "global_step", "iter_num", "iteration")
 class Ranking:
     """The entries that compete for one ref. All lists are newest first."""
 
-    def __init__(self, ref: Ref, remote: Remote | None = None) -> None:
+    def __init__(self, ref: Ref, remote: Elsewhere | None = None) -> None:
         self._ref = ref
         self._root = ref.root
         self._remote = remote

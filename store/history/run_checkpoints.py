@@ -3,13 +3,13 @@
 import functools
 import os
 from contextlib import suppress
-from typing import Protocol
 
 from runstow.store.core import names, objects
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import NotFoundError
 from runstow.store.history import checkpoint_names, metrics, moving, refs, runs, snapshots
+from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
@@ -17,18 +17,6 @@ from runstow.store.history.snapshots import Listing, Snapshot
 from runstow.store.system.paths import is_within
 
 SERIES = "checkpoints"
-
-
-class Remote(Protocol):
-    """As much of `specs.Elsewhere` as a choice by metrics needs."""
-
-    def hashes(self, prefix: str) -> set[str]: ...
-
-    def fetch_ref(self, name: str) -> None: ...
-
-    def fetch_refs(self, prefix: str, others: list[str]) -> None: ...
-
-    def fetch(self, digest: str, *, members: bool) -> None: ...
 
 
 class PartOfSnapshot(Move):
@@ -59,7 +47,7 @@ def _expire_if_released(root: Root, move: Move) -> None:
         move.expired = True
 
 
-def of_run(root: Root, newest: Snapshot, remote: Remote | None) -> list[Move]:
+def of_run(root: Root, newest: Snapshot, remote: Elsewhere | None) -> list[Move]:
     """The entries in a run's series and in its checkpoint files' own refs, newest first."""
     series = Ref(root, f"{newest.run}/{SERIES}")
     if remote and newest.move.store != root.id and not series.exists():
@@ -93,7 +81,7 @@ def snapshots_around(ref: Ref) -> list[Snapshot]:
     return found
 
 
-def fetch_snapshots_around(ref: Ref, newest: Move, remote: Remote) -> None:
+def fetch_snapshots_around(ref: Ref, newest: Move, remote: Elsewhere) -> None:
     """Another store's ref may have been fetched alone, without the logs of its run."""
     run = newest.record.get("run")
     if newest.store == ref.root.id or not isinstance(run, str):
@@ -125,7 +113,7 @@ def _belongs(checkpoint: str, ref_path: str) -> bool:
     return is_within(folder, ref_path) or folder == os.path.dirname(ref_path)
 
 
-def as_entry_of(ref: Ref, snapshot: Snapshot, path: str, remote: Remote | None) -> Move | None:
+def as_entry_of(ref: Ref, snapshot: Snapshot, path: str, remote: Elsewhere | None) -> Move | None:
     """What a snapshot has at `path`, as if it were an entry of `ref`."""
     is_described = snapshot.move.meta.get(metrics.CHECKPOINT) == path
     node = _recorded_checkpoint(snapshot, path) if is_described else None
@@ -165,12 +153,12 @@ def path_in(snapshot: Snapshot, checkpoint: Move) -> str:
     return full_name(checkpoint).removeprefix(f"{snapshot.run}/")
 
 
-def listing_of(root: Root, snapshot: Snapshot, remote: Remote | None) -> Listing:
+def listing_of(root: Root, snapshot: Snapshot, remote: Elsewhere | None) -> Listing:
     fetch = functools.partial(remote.fetch, members=False) if remote else None
     return snapshots.read(root, snapshot.move, fetch)
 
 
-def is_saved_last(root: Root, snapshot: Snapshot, path: str, remote: Remote | None) -> bool:
+def is_saved_last(root: Root, snapshot: Snapshot, path: str, remote: Elsewhere | None) -> bool:
     """Whether no other checkpoint in a snapshot has a later mtime than the one at `path`."""
     listing = listing_of(root, snapshot, remote)
     files = [each for each, item in listing.items() if item.node.kind == "file"]
@@ -181,7 +169,7 @@ def is_saved_last(root: Root, snapshot: Snapshot, path: str, remote: Remote | No
     return bool(own_ns) and max(own_ns) == max(mtimes_ns.values())
 
 
-def node_at(root: Root, snapshot: Snapshot, path: str, remote: Remote | None) -> Node | None:
+def node_at(root: Root, snapshot: Snapshot, path: str, remote: Elsewhere | None) -> Node | None:
     """What a snapshot has at `path`, if it has anything."""
     node = snapshot.node
     with suppress(NotFoundError, KeyError):

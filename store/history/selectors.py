@@ -2,25 +2,22 @@
 
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from runstow.store.errors import InputError, NotFoundError
 from runstow.store.history import meta, times
+from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
 from runstow.store.system.clock import Clock
 from runstow.store.system.text import shell_word
 
-if TYPE_CHECKING:
-    from runstow.store.history.run_checkpoints import Remote
-
 # It is given how many moves an entry lies behind the head, and the entry.
 _Test = Callable[[int, Move], bool]
 _BY_METRIC = re.compile("(?P<end>min|max):(?P<key>[^=]+)")
 
 
-def select(ref: Ref, selector: str, remote: "Remote | None" = None) -> Move:
+def select(ref: Ref, selector: str, remote: Elsewhere | None = None) -> Move:
     """The entry that `selector` picks, which is the text between the braces."""
     by_metric = _BY_METRIC.fullmatch(selector)
     if not by_metric and selector != "best":

@@ -11,12 +11,12 @@ from runstow.store.core.packed import recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import RunstowError
 from runstow.store.history import refs, search
+from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.journal import Journal
 from runstow.store.history.refs import Ref
 from runstow.store.maintenance import verify
 from runstow.store.maintenance.reachability import Marks, Reachable
 from runstow.store.maintenance.verify import Problem, Verified
-from runstow.store.specs import Elsewhere
 from runstow.store.system import disk
 from runstow.store.system.source import hash_file
 
