@@ -13,7 +13,6 @@ from runstow.store.core.trees import Node
 from runstow.store.errors import ConflictError, DamageError, InputError, NotFoundError
 from runstow.store.history import refs, snapshots
 from runstow.store.history.entry import Move
-from runstow.store.history.refs import Ref
 from runstow.store.history.snapshots import Snapshot
 from runstow.store.remotes.fetching import Fetcher
 from runstow.store.restoring import layers
@@ -109,11 +108,11 @@ class Browser:
         except InputError:  # No ref can have this name.
             return []
         heads = [own.head(), spare.head()]
-        return [head for head in heads if head and head.hash and not head.expired]
+        return [head for head in heads if head and head.is_live]
 
     def _has_refs_below(self, name: str) -> bool:
         try:
-            return any(map(_live_tip, refs.each(self._root, f"{name}/")))
+            return any(ref.live_tip() for ref in refs.each(self._root, f"{name}/"))
         except InputError:
             return False
 
@@ -169,7 +168,7 @@ class Browser:
             with_refs.add(part)
             if part in listed or part == snapshots.SPARE_NAME:
                 continue
-            tip = _live_tip(ref)
+            tip = ref.live_tip()
             if tip and not _is_left_to_snapshot(tip, folder):
                 listed.add(part)
         return with_refs, listed
@@ -177,11 +176,6 @@ class Browser:
 
 class LinkError(NotFoundError):
     """A stored symlink that leads to no content."""
-
-
-def _live_tip(ref: Ref) -> Move | None:
-    tips = ref.tips(despite_damage=True)
-    return next((tip for tip in tips if tip.hash and not tip.expired), None)
 
 
 def _is_older(head: Move, other: Move) -> bool:

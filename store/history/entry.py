@@ -98,6 +98,11 @@ class Move(Entry):
         self.released_by_peer = False
 
     @property
+    def is_live(self) -> bool:
+        """Whether it keeps some content: it is no `rm`, and has not expired."""
+        return bool(self.hash) and not self.expired
+
+    @property
     def node(self) -> Node | None:
         """Its content, or None for an `rm`."""
         if self.hash is None:

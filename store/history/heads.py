@@ -16,15 +16,11 @@ def matching(root: Root, pattern: str, *, pins: bool) -> Iterator[Ref]:
     """The refs whose names start with `pattern`. Only if none has content is it read as a glob."""
     literal = list(refs.each(root, pattern, pins))
     wildcard = _WILDCARD.search(pattern)
-    if not wildcard or any(map(_has_content, literal)):
+    if not wildcard or any(ref.live_tip() for ref in literal):
         return iter(literal)
     parts = re.sub("/$", "/*/**", pattern).split("/")
     candidates = refs.each(root, pattern[: wildcard.start()], pins)
     return (ref for ref in candidates if _matches(ref.name.split("/"), parts))
-
-
-def _has_content(ref: Ref) -> bool:
-    return any(tip.hash and not tip.expired for tip in ref.tips(despite_damage=True))
 
 
 def _matches(name: list[str], pattern: list[str]) -> bool:
@@ -46,7 +42,7 @@ def _is_match(name: str, pattern: str) -> bool:
 
 def entries_of(ref: Ref, best_by: str | None, *, highest: bool) -> list[Entry]:
     """A ref's tips, or its best entry by the key `best_by` if any has that key."""
-    tips_by_hash = {tip.hash: tip for tip in ref.tips() if tip.hash and not tip.expired}
+    tips_by_hash = {tip.hash: tip for tip in ref.tips() if tip.is_live}
     if tips_by_hash and best_by is not None:
         from runstow.store.history.ranking import Ranking
 

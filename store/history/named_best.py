@@ -58,7 +58,7 @@ def by_own_name(ref: Ref, entries: list[Move], remote: Elsewhere | None) -> Move
     if named:
         return named[0]
     around = runs.newest_around(ref.root, ref.name)
-    if not entries or around is None or os.path.basename(ref.name) != run_checkpoints.SERIES:
+    if not entries or around is None or os.path.basename(ref.name) != checkpoint_names.SERIES:
         return None
     snapshot, path = around
     return in_snapshot(ref, snapshot, remote, folder=os.path.dirname(path))

@@ -118,6 +118,10 @@ class Ref:
         # It is this store's own log that says whether a peer's entry has expired.
         return [self._with_marks(tip) for tip in tips]
 
+    def live_tip(self) -> Move | None:
+        """A tip that keeps some content, even in a fork or a damaged log."""
+        return next((tip for tip in self.tips(despite_damage=True) if tip.is_live), None)
+
     def _with_marks(self, tip: Move) -> Move:
         """A tip as the history has it, with all that `keep` and `expire` records say of it."""
         return next((move for move in self.moves() if move == tip), tip)

@@ -13,7 +13,6 @@ from runstow.store.history import metrics, publishing, snapshots
 from runstow.store.history.publishing import NewEntry, Published
 from runstow.store.history.snapshots import CheckpointField, Listing
 from runstow.store.system import disk
-from runstow.store.system.paths import is_within
 
 
 class Draft:
@@ -58,12 +57,7 @@ class Draft:
         node = listing[top].node
         if node.type != "tree":
             return node
-        inside = {
-            path.removeprefix(top).removeprefix("/"): item
-            for path, item in listing.items()
-            if is_within(path, top)
-        }
-        tree, _ = snapshots.build(self._batch, node.name, inside)
+        tree, _ = snapshots.build(self._batch, node.name, snapshots.part_of(listing, top))
         return tree
 
 

@@ -130,6 +130,15 @@ def runs_around(name: str) -> Iterator[tuple[str, str]]:
         run = run.rpartition("/")[0]
 
 
+def part_of(listing: Listing, top: str) -> Listing:
+    """The items at or below `top`, by their paths from there."""
+    return {
+        path.removeprefix(top).removeprefix("/"): item
+        for path, item in listing.items()
+        if is_within(path, top)
+    }
+
+
 def build(batch: Batch, name: str, listing: Mapping[str, Item]) -> tuple[Node, str]:
     """Add a listing's trees to a batch. Returns its tree, and the hash of its attributes.
 

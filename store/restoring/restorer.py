@@ -75,11 +75,7 @@ def restore_entry(
     # The last part of the name is what a file is called in a folder that `typed` names.
     top = layers.joined(os.path.dirname(move.ref).strip("/"), move.name or str(move.hash))
     layer = Layer(top, move)
-    listing = {
-        layers.relative(path, inner): item
-        for path, item in composing.read(root, layer, remote).items()
-        if not inner or is_within(path, inner)
-    }
+    listing = snapshots.part_of(composing.read(root, layer, remote), inner)
     if not listing:
         raise NotFoundError(f"{move.spec} has no {inner!r}")
     name = layers.joined(top, inner)

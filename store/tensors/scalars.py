@@ -10,7 +10,7 @@ from runstow.store.system.source import Source, open_file
 from runstow.store.tensors.formats import torchzip
 from runstow.store.tensors.formats.pickles import Call
 from runstow.store.tensors.formats.tensor import Tensor
-from runstow.store.tensors.formats.zips import Zip
+from runstow.store.tensors.formats.zips import LOCAL_MAGIC, Zip
 
 _MAX_ITEMS = 1000
 _NUMPY_SCALARS = ("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
@@ -83,6 +83,7 @@ def _numpy_scalar(call: Call) -> Number | None:
 def metrics_of_file(path: str) -> Metrics:
     """The top-level numbers of a torch file. Any other file has none."""
     with open_file(path) as source:
-        if source.size < 4 or source.read(0, 4) != b"PK\x03\x04" or path.endswith(".npz"):
+        start = source.read(0, min(source.size, len(LOCAL_MAGIC)))
+        if start != LOCAL_MAGIC or path.endswith(".npz"):
             return Metrics()
         return Metrics(Scalars(source).at_top_level())

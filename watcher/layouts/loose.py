@@ -133,4 +133,6 @@ def leftovers(temps: set[str]) -> list[Finding]:
 def series_ref(view: View) -> str:
     """The one ref whose history is the checkpoints in this view."""
     ref = view.watch.ref(view.path)
-    return ref if view.folder.name == "checkpoints" else f"{ref}/checkpoints"
+    if view.folder.name == checkpoint_names.SERIES:
+        return ref
+    return f"{ref}/{checkpoint_names.SERIES}"
