@@ -3,18 +3,15 @@
 import os
 import re
 import signal
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from helpers import RUNSTOW, TESTS, background, read, wait_for, write
+from helpers import TESTS, background, put_on_path, read, wait_for, write
 
 from runstow.store import Store
 
 _COMMANDS = {
-    "runstow": f'exec {" ".join(RUNSTOW)} "$@"',
-    "python": f'exec {sys.executable} "$@"',
     "srun": 'echo $$ > step.pid; exec "$@"',
     "scancel": 'kill -s "${1#--signal=}" "$(cat step.pid)"',
     # It keeps what the remote has at the moment of the request.
@@ -35,10 +32,8 @@ checkpoint.write_text(str(starts))
 
 
 @pytest.fixture(autouse=True)
-def _cluster(tmp_path, monkeypatch):
-    for name, line in _COMMANDS.items():
-        write(f"bin/{name}", f"#!/bin/sh\n{line}\n").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+def _cluster(monkeypatch):
+    put_on_path(monkeypatch, **_COMMANDS)
     monkeypatch.setenv("SLURM_JOB_ID", "42")
     write("train.py", _JOB)
     Store("remote").init()

@@ -1,15 +1,13 @@
 """The blocks of docs/sweep.md, in order, with the real Trainer."""
 
 import importlib.util
-import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from helpers import RUNSTOW, TESTS, write
+from helpers import TESTS, put_on_path
 
 from runstow.store import Store
 
@@ -22,10 +20,8 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.fixture(autouse=True)
-def _folder(tmp_path, monkeypatch):
-    write("bin/runstow", f'#!/bin/sh\nexec {" ".join(RUNSTOW)} "$@"\n').chmod(0o755)
-    write("bin/python", f'#!/bin/sh\nexec {sys.executable} "$@"\n').chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+def _folder(monkeypatch):
+    put_on_path(monkeypatch)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     shutil.copy(TESTS.parent / "examples/finetune.py", ".")
 

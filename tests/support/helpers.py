@@ -128,6 +128,17 @@ def undo(folder, store=None, repair_id=None):
     return list(_undo(repository(store), str(folder), repair_id))
 
 
+def put_on_path(monkeypatch, **more):
+    """Give shell scripts `runstow`, `python`, and further commands of one line each."""
+    commands = {
+        "runstow": f'exec {" ".join(RUNSTOW)} "$@"',
+        "python": f'exec {sys.executable} "$@"',
+    }
+    for name, line in (commands | more).items():
+        write(f"bin/{name}", f"#!/bin/sh\n{line}\n").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{os.path.abspath('bin')}:{os.environ['PATH']}")
+
+
 def wait_for(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
