@@ -81,7 +81,9 @@ def _print_inside(file: _Change, max_lines: int | None) -> None:
         output.line(f"{_INDENT}and {len(others) - max_lines:,} more; `diff` the file to see all")
     changed = sorted(filter(_is_changed_tensor, changes), key=_relative_for_order, reverse=True)
     _print_changed_tensors(changed[:_MAX_TENSORS], _INDENT)
-    remark = f" (above, the {_MAX_TENSORS} that moved most)" if changed[_MAX_TENSORS:] else ""
+    remark = ""
+    if len(changed) > _MAX_TENSORS:
+        remark = f" (above, the {_MAX_TENSORS} that moved most)"
     _print_totals(changes, _INDENT, remark)
 
 

@@ -22,7 +22,8 @@ class Point(NamedTuple):
 
 def show(name: str, history: Iterable[Entry], key: str) -> None:
     """Print the chart of a ref's entries since its last `rm`, and what its extremes are."""
-    entries = list(itertools.takewhile(lambda entry: entry.hash, history))[::-1]
+    entries = list(itertools.takewhile(lambda entry: entry.hash, history))
+    entries.reverse()
     # A tag repeats the meta of an earlier entry.
     entries = [entry for entry in entries if entry.op != "tag"] or entries
     with_key = [entry for entry in entries if key in entry.meta]
@@ -75,9 +76,9 @@ def _chart(points: list[Point], columns: int) -> list[str]:
         grid[row][column] = "*"
 
     chart = [f"{labels.get(row, ''):>{margin}} |{''.join(grid[row])}" for row in range(height)]
-    steps = (
-        str(first) if first == last else f"{first} {last:>{max(0, width - len(str(first)) - 1)}}"
-    )
+    steps = str(first)
+    if first != last:
+        steps += " " + str(last).rjust(width - len(steps) - 1)
     chart += [f"{'':{margin}} +{'-' * width}", f"{'':{margin}}  {steps}"]
     return [line.rstrip() for line in chart]
 

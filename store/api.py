@@ -214,7 +214,7 @@ class Store:
 
         one = self._find(old).node
         other = self._find(new).node
-        differ = Differ(self._root, self._require_whole, paths_only)
+        differ = Differ(self._root, fetch=self._require_whole, paths_only=paths_only)
         return self._fetching(lambda: differ.diff(one, other), one, other)
 
     def tensor(
@@ -257,9 +257,9 @@ class Store:
             raise InputError("best needs a key to sort by")
         root = opening.open_store(self._root)
         prefix = naming.to_prefix(root, prefix).removeprefix("ref:")
-        matching = naming.leaf_before_slash(root, prefix)
+        leaf = naming.leaf_before_slash(root, prefix)
         found: list[Entry] = []
-        for ref in matching or heads.matching(root, prefix, pins=unnamed):
+        for ref in leaf or heads.matching(root, prefix, pins=unnamed):
             try:
                 found += heads.entries_of(ref, sort if best else None, highest=reverse)
             except DamageError as error:

@@ -177,9 +177,9 @@ def starts_any(root: Root, text: str) -> bool:
 
 def _name_of_path(root: Root, text: str) -> str | None:
     """The name that a path has in a watch or a run. Of two, the one that the store knows."""
-    path = os.path.expanduser(text.rstrip("/") or "/") if "\0" not in text else ""
-    if not path or not root.has_header():
+    if "\0" in text or not root.has_header():
         return None
+    path = os.path.expanduser(text.rstrip("/") or "/")
     folder, last = os.path.split(path)
     try:
         # A symlink in a run keeps its own name; only one from outside is followed.

@@ -18,7 +18,9 @@ def matching(root: Root, pattern: str, *, pins: bool) -> Iterator[Ref]:
     wildcard = _WILDCARD.search(pattern)
     if not wildcard or any(ref.live_tip() for ref in literal):
         return iter(literal)
-    parts = re.sub("/$", "/*/**", pattern).split("/")
+    parts = pattern.split("/")
+    if pattern.endswith("/"):  # It stands for all below: one part, or more.
+        parts[-1:] = ["*", "**"]
     candidates = refs.each(root, pattern[: wildcard.start()], pins)
     return (ref for ref in candidates if _matches(ref.name.split("/"), parts))
 

@@ -37,7 +37,7 @@ class Metrics:
 ReadMetrics = Callable[[], Metrics]
 
 
-def read_or_none(read: ReadMetrics) -> Metrics:
+def read_or_empty(read: ReadMetrics) -> Metrics:
     """A checkpoint whose metrics can't be read is stored without them."""
     try:
         return read()

@@ -66,13 +66,19 @@ class Ranking:
                     stacklevel=2,
                 )
             return found
-        left = [move for move in self._all if not self._checkpoint_of(move).expired]
-        hint = ""
-        for move in _tied(left, key, highest)[:1]:
-            hint = f"; the best one left is {_describe(move)}, with {_score(move, key)}"
-            hint += f", as {self._checkpoint_of(move).hash:.12}"
         label = f"{_describe(first)}, with {_score(first, key)},"
-        raise self._gone(self._checkpoint_of(first), label, hint)
+        raise self._gone(self._checkpoint_of(first), label, self._best_left_hint(key, highest))
+
+    def _best_left_hint(self, key: str, highest: bool) -> str:
+        left = [move for move in self._all if not self._checkpoint_of(move).expired]
+        tied = _tied(left, key, highest)
+        if not tied:
+            return ""
+        best = tied[0]
+        return (
+            f"; the best one left is {_describe(best)}, with {_score(best, key)},"
+            f" as {self._checkpoint_of(best).hash:.12}"
+        )
 
     def best(self) -> Move:
         """What `@{best}` means."""
@@ -239,9 +245,9 @@ def _is_same_checkpoint(one: Move, other: Move) -> bool:
 
 def _describe(move: Move) -> str:
     step = metrics.step_of(move)
-    name = str(
-        move.meta.get(metrics.CHECKPOINT, "the snapshot") if Snapshot.of(move) else move.name
-    )
+    name = str(move.name)
+    if Snapshot.of(move):
+        name = str(move.meta.get(metrics.CHECKPOINT, "the snapshot"))
     return name if step is None else f"{name} at step {step}"
 
 

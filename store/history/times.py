@@ -33,6 +33,11 @@ _ZONE = r"""
       | [A-Z][A-Za-z]+/[A-Za-z][\w/+-]* | [A-Z]{1,4}T )
     (?![\w/])
 """
+# A word, a weekday and two months that, in capitals, look like a zone's abbreviation.
+_NOT_ZONES = ("AT", "SAT", "SEPT", "OCT")
+# The dots in git's "1.hour.30.minutes.", but not the one in "1.5h".
+_DOT_BETWEEN_WORDS = r"(?<=[A-Za-z])\.(?=[0-9]+\.?[A-Za-z]{2}|$)|\.(?=[A-Za-z])"
+_LEAP_YEAR = "2000"  # It has every day that any year has.
 # `fromisoformat` reads the offset in 2026-01-05+01:00 as a time of day, and 14.30 as 14:00:00.30.
 _MISREAD_AS_ISO = r"[0-9]{4}-[0-9]{2}-[0-9]{2}(?:\+|.[0-9]{2}(?::[0-9]{2})?[.,])"
 
@@ -84,8 +89,9 @@ def _from_iso(text: str) -> datetime:
 
 def _span_of(text: str) -> timedelta:
     """A duration, also as "an hour" and as git's "2.days."."""
-    spaced = re.sub(r"(?<=[A-Za-z])\.(?=[0-9]+\.?[A-Za-z]{2}|$)|\.(?=[A-Za-z])", " ", text)
-    return timedelta(seconds=parse_duration(re.sub(r"(?i)^an? ", "1", spaced).strip()))
+    spaced = re.sub(_DOT_BETWEEN_WORDS, " ", text)
+    with_number = re.sub(r"(?i)^an? ", "1", spaced)
+    return timedelta(seconds=parse_duration(with_number.strip()))
 
 
 def _on_the_calendar(text: str, now: datetime) -> datetime:
@@ -104,7 +110,7 @@ def _on_the_calendar(text: str, now: datetime) -> datetime:
             after = after[attached.end() :]
         text = f"{text[: found.start()]} {after}"
     for name in re.findall(_ZONE, text, re.VERBOSE):
-        if name not in ("AT", "SAT", "SEPT", "OCT"):
+        if name not in _NOT_ZONES:
             zone_names.append(name)
             text = text.replace(name, " ", 1)
     if len(zone_names) > 1:
@@ -161,7 +167,7 @@ def _day_of(words: list[str]) -> date:
         raise _FaultError("there is no such day; the order is year, month, day")
     if re.fullmatch("[a-z]{3,9} [0-9]{1,2}|[0-9]{1,2} [a-z]{3,9}", fields):
         with suppress(ValueError):
-            _day_of([fields, "2000"])
+            _day_of([fields, _LEAP_YEAR])
             raise _FaultError("it needs its year")
     raise ValueError(text)
 

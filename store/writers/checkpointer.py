@@ -195,7 +195,7 @@ class Checkpointer:
         """Store a checkpoint after its logs, because it can't be resumed from without them."""
         for name in self._logs:
             self._session.publish(self._log_path(name), {"step": self._step}, below=name)
-        found = metrics.read_or_none(lambda: read_metrics(path))
+        found = metrics.read_or_empty(lambda: read_metrics(path))
         self._session.publish(path, metrics.added_to({"step": self._step}, found))
 
     def _require_ready(self) -> None:

@@ -131,7 +131,7 @@ class Storer:
         if artifact.read_metrics is None:
             return meta
         # The copy that follows fails if the file is no longer the version that was listed.
-        return metrics.added_to(meta, metrics.read_or_none(artifact.read_metrics))
+        return metrics.added_to(meta, metrics.read_or_empty(artifact.read_metrics))
 
 
 def _memo_key(candidate: Candidate) -> str:

@@ -24,7 +24,7 @@ def of_newest_checkpoints(inventory: Inventory, changed: list[str]) -> dict[str,
             break
         if checkpoint in inventory.metric_readers:
             if checkpoint not in found:
-                found[checkpoint] = metrics.read_or_none(inventory.metric_readers[checkpoint])
+                found[checkpoint] = metrics.read_or_empty(inventory.metric_readers[checkpoint])
         elif not found.get(checkpoint):
             found[checkpoint] = _of_file(inventory, path)
     return found
@@ -37,7 +37,7 @@ def _of_file(inventory: Inventory, path: str) -> Metrics:
     if is_in_folder and (not roles.is_checkpoint(name) or roles.is_optimizer_state(name)):
         return Metrics()
     read_plain = functools.partial(scalars.metrics_of_file, inventory.path_of(path))
-    return metrics.read_or_none(inventory.metric_readers.get(path, read_plain))
+    return metrics.read_or_empty(inventory.metric_readers.get(path, read_plain))
 
 
 def meta_of(

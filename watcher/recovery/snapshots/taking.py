@@ -166,7 +166,7 @@ class Taker:
 
         # They are read first, so that the reading below shows that they were of these versions.
         counters = self._counters_in(inventory, changed)
-        found = metrics.of_newest_checkpoints(inventory, changed)
+        metrics_by_path = metrics.of_newest_checkpoints(inventory, changed)
         reader = reading.Reader(draft, inventory, wholeness, self._base_listing)
         is_as_listed = reader.read_saves()
         if is_as_listed or is_last_try:
@@ -178,7 +178,7 @@ class Taker:
 
         listing = reader.listing(was_killed=killed_at is not None)
         if self._is_worth_an_entry(listing):
-            self._publish(draft, inventory, listing, counters, found)
+            self._publish(draft, inventory, listing, counters, metrics_by_path)
         else:
             draft.remember()
         self._note_what_is_left(inventory, wholeness, reader.unreadable)
@@ -264,14 +264,14 @@ class Taker:
         inventory: Inventory,
         listing: Listing,
         counters: dict[str, int | None],
-        found: dict[str, Metrics],
+        metrics_by_path: dict[str, Metrics],
     ) -> None:
         progress = steps.Progress(listing, self._base, self._base_listing, counters)
         experiment = self._base.experiment if self._base else ""
         if not experiment or progress.has_started_over() or self._has_gone_back():
             experiment = disk.random_id()[:12]
             self._report["nan_weights"] = None
-        meta = metrics.meta_of(progress, found, listing, self._base, self._base_listing)
+        meta = metrics.meta_of(progress, metrics_by_path, listing, self._base, self._base_listing)
         entry = entries.new_entry(self._repository, inventory, experiment, meta)
         published = draft.publish(listing, entry)
         self._base_listing = listing
