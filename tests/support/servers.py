@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import boto3
 from botocore.config import Config
@@ -19,13 +19,15 @@ REGION = "us-east-1"
 SECRET = "not-a-real-secret"
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        ports = []
-        for _ in range(count):
-            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            ports.append(port_of(listener))
-        return ports
+def _reserve_port():
+    """A socket that is bound and doesn't listen.
+
+    The kernel gives its port to nobody who asks for a free one, but a server may still bind it.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
 
 
 def port_of(listener):
@@ -53,7 +55,8 @@ class Server:
 
     def __init__(self, folder):
         self._folder = folder
-        self._ports = free_ports(8)
+        self._reservations = [_reserve_port() for _ in range(8)]
+        self._ports = list(map(port_of, self._reservations))
         self.port = self._ports[0]
 
     def start(self):
