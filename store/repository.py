@@ -36,12 +36,13 @@ from runstow.store.history.refs import Ref
 from runstow.store.history.refs import note as entry_fields
 from runstow.store.history.runs import StoredRun
 from runstow.store.history.snapshot_draft import Draft
-from runstow.store.history.snapshots import Item, Listing, Scope, Snapshot, SnapshotField
+from runstow.store.history.snapshots import SERIES, Item, Listing, Scope, Snapshot, SnapshotField
 from runstow.store.repairs.content import Content
 from runstow.store.system import disk, locks
 from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 
 __all__ = [
+    "SERIES",
     "Batch",
     "Begin",
     "Cache",

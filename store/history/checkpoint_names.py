@@ -4,9 +4,6 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-# The last part of the ref whose history is a run's checkpoints.
-SERIES = "checkpoints"
-
 _WORD_STARTS = r"(?<![a-z])"
 _NUMBER = r"[0-9]{1,18}(?![0-9]|-of-)"
 # In the order in which they give a name's step: `epoch=2-step=300.ckpt` is step 300.

@@ -10,7 +10,7 @@ from runstow.store.history import checkpoint_names, metrics, run_checkpoints, ru
 from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
-from runstow.store.history.snapshots import Listing, Snapshot
+from runstow.store.history.snapshots import SERIES, Listing, Snapshot
 from runstow.store.system.paths import is_within
 
 BY_METRIC = "choose with @{min:KEY} or @{max:KEY}"
@@ -58,7 +58,7 @@ def by_own_name(ref: Ref, entries: list[Move], remote: Elsewhere | None) -> Move
     if named:
         return named[0]
     around = runs.newest_around(ref.root, ref.name)
-    if not entries or around is None or os.path.basename(ref.name) != checkpoint_names.SERIES:
+    if not entries or around is None or os.path.basename(ref.name) != SERIES:
         return None
     snapshot, path = around
     return in_snapshot(ref, snapshot, remote, folder=os.path.dirname(path))

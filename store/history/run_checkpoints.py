@@ -9,12 +9,11 @@ from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import NotFoundError
 from runstow.store.history import checkpoint_names, metrics, moving, refs, runs, snapshots
-from runstow.store.history.checkpoint_names import SERIES
 from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.entry import Move
 from runstow.store.history.records import BadLine
 from runstow.store.history.refs import Ref
-from runstow.store.history.snapshots import Listing, Snapshot
+from runstow.store.history.snapshots import SERIES, Listing, Snapshot
 from runstow.store.system.paths import is_within
 
 

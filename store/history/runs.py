@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from runstow.store.core.root import Root
 from runstow.store.errors import InputError
 from runstow.store.history import refs, snapshots
-from runstow.store.history.checkpoint_names import SERIES
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
-from runstow.store.history.snapshots import Snapshot
+from runstow.store.history.snapshots import SERIES, Snapshot
 from runstow.store.system.paths import is_within
 
 

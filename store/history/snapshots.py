@@ -22,6 +22,8 @@ from runstow.store.system.paths import is_within
 # Where a run's own name is the ref of something else, such as a dataset, its snapshots go here.
 SPARE_NAME = ".snapshot"
 ATTRIBUTES_FILE = ".runstow-attributes"
+# The last part of the ref whose history is a run's checkpoints.
+SERIES = "checkpoints"
 
 # A "job" is the DIR of `runstow run`, with all below it. A "run" leaves out the runs inside it.
 # A "folder" is in no run, and has only its own files.

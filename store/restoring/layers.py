@@ -10,10 +10,9 @@ from typing import NamedTuple
 from runstow.store.core import names
 from runstow.store.core.root import Root
 from runstow.store.history import refs, snapshots
-from runstow.store.history.checkpoint_names import SERIES
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref
-from runstow.store.history.snapshots import Snapshot
+from runstow.store.history.snapshots import SERIES, Snapshot
 from runstow.store.system.paths import is_within
 
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from runstow.store.repository import Member, checkpoint_names
+from runstow.store.repository import SERIES, Member, checkpoint_names
 from runstow.store.system.text import count
 from runstow.store.tensors import scalars
 from runstow.store.tensors.formats.names import is_model_name, is_state_name, is_tensor_name
@@ -133,6 +133,6 @@ def leftovers(temps: set[str]) -> list[Finding]:
 def series_ref(view: View) -> str:
     """The one ref whose history is the checkpoints in this view."""
     ref = view.watch.ref(view.path)
-    if view.folder.name == checkpoint_names.SERIES:
+    if view.folder.name == SERIES:
         return ref
-    return f"{ref}/{checkpoint_names.SERIES}"
+    return f"{ref}/{SERIES}"
