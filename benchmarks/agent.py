@@ -1,5 +1,6 @@
 """What the agent costs: when idle, and to a job beside it."""
 
+import argparse
 import os
 import signal
 import subprocess
@@ -79,8 +80,9 @@ def _make_runs(folder: Path) -> None:
             (run / name).write_text(f'{{"run": {number}}}\n')
 
 
-def idle(folder: Path, seconds: int) -> None:
+def idle(work: Path, options: argparse.Namespace) -> None:
     """Print the CPU and the memory that an agent takes while nothing changes."""
+    folder, seconds = work / "idle", 180
     _make_runs(folder)
     started = time.perf_counter()
     with _agent(folder) as process:
@@ -94,11 +96,12 @@ def idle(folder: Path, seconds: int) -> None:
     print(f"  {share:.2%} of a core, {peak_mb:.0f} MB; the first scan took {scan_seconds:.0f} s")
 
 
-def beside_a_job(folder: Path, rounds: int) -> None:
+def job(work: Path, options: argparse.Namespace) -> None:
     """Print how long a job takes with and without an agent."""
+    folder = work / "job"
     times = defaultdict(list)
     command = f"{sys.executable} job.py"
-    for _ in range(rounds):
+    for _ in range(options.rounds + 2):
         for name in ("alone", "beside the agent"):
             (folder / "runs/job").mkdir(parents=True)
             (folder / "job.py").write_text(_JOB)
@@ -107,3 +110,6 @@ def beside_a_job(folder: Path, rounds: int) -> None:
                 times[name].append(timing.seconds(command, folder))
             timing.remove(folder)
     timing.compare("a job that writes flat out", times)
+
+
+PARTS = [job, idle]

@@ -1,5 +1,6 @@
 """Ten times the usual size: time must grow no faster than the work, and memory not at all."""
 
+import argparse
 import io
 import json
 from datetime import UTC, datetime, timedelta
@@ -32,7 +33,7 @@ def _forge(store: Store, logs: dict[str, int]) -> None:
                 file.write(checksums.encode(model | own))
 
 
-def histories(work: Path) -> None:
+def histories(work: Path, options: argparse.Namespace) -> None:
     print("\nlog entries and refs:   head  log(10)      put   ls PREFIX       ls       gc")
     for entries, count in ((10, 1), (100_000, 10_000), (1_000_000, 100_000)):
         store = Store(work / f"logs-{entries}")
@@ -50,7 +51,7 @@ def histories(work: Path) -> None:
         print(f"  {entries:>9,} {count:>7,} {times}  ms")
 
 
-def sizes(work: Path) -> None:
+def sizes(work: Path, options: argparse.Namespace) -> None:
     print("\nsize: seconds and peak MB for put, put again and verify")
     builders = {
         "20,000 files": lambda path: data.small_files(path, 20_000),
@@ -67,3 +68,6 @@ def sizes(work: Path) -> None:
         )
         if "GB" in title:
             timing.remove(folder)
+
+
+PARTS = [histories, sizes]
