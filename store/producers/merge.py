@@ -11,16 +11,13 @@ import numpy as np
 
 from runstow.store.errors import FormatError
 from runstow.store.producers import census
+from runstow.store.producers.narrowing import FLOAT16, float16_bits
 from runstow.store.producers.scratches import Chunk, Scratch
 from runstow.store.system import disk
 from runstow.store.system.source import open_file
 from runstow.store.tensors.formats import npy
 from runstow.store.tensors.formats.zipwriter import ZipWriter
 
-FLOAT16 = np.dtype("<f2")
-# A float16 without its sign, and the least such value that is infinite or NaN.
-_MAGNITUDE_BITS = 0x7FFF
-_INFINITY_BITS = 0x7C00
 # About what a member's zip and .npy headers take.
 _MEMBER_OVERHEAD_BYTES = 512
 
@@ -81,19 +78,7 @@ def chunk_blocks(chunk: Chunk, rows: int, dtype: np.dtype[Any]) -> Iterator[disk
                 yield block
             else:
                 values = np.frombuffer(block, chunk.header.dtype)
-                yield _float16_bits(values).data.cast("B")
-
-
-def _float16_bits(values: np.ndarray) -> np.ndarray:
-    """The values as float16. Raises OverflowError if a finite one would become infinite."""
-    with np.errstate(all="ignore"):
-        narrowed = values.astype(FLOAT16)
-    bits = narrowed.view("<u2")
-    # The test on the bits is the faster one, and nearly always settles it.
-    is_all_finite = not bits.size or (bits & _MAGNITUDE_BITS).max() < _INFINITY_BITS
-    if not is_all_finite and (np.isinf(narrowed) & np.isfinite(values)).any():
-        raise OverflowError
-    return bits
+                yield float16_bits(values).data.cast("B")
 
 
 def _metadata_npy(scratch: Scratch, rows: int) -> Iterator[bytes]:

@@ -7,6 +7,7 @@ from blake3 import blake3
 
 from runstow.store.producers import census, census_metadata, merge
 from runstow.store.producers.census import AmbiguousError
+from runstow.store.producers.narrowing import FLOAT16
 from runstow.store.producers.scratches import Chunk, Scratch
 from runstow.store.system import disk, progress
 from runstow.store.system.source import hash_file, open_file
@@ -52,7 +53,7 @@ def measure(npz_path: str, scratch: Scratch) -> Overlap:
         )
         for name, chunks in scratch.chunks.items():
             header = headers.get(name)
-            if header and header.dtype == merge.FLOAT16:
+            if header and header.dtype == FLOAT16:
                 overlap.halved |= _float32_chunks(chunks)
             if header and header.shape and not header.dtype.hasobject:
                 _compare_field(overlap, archive, header, scratch, name)
@@ -106,7 +107,7 @@ def _chunk_digests(chunk: Chunk, stored: npy.Header) -> bytearray | None:
     """The digests of a chunk's rows as the .npz would hold them, or None if it can't hold them."""
     if chunk.header is None or chunk.header.shape[1:] != stored.shape[1:]:
         return None
-    is_halved = merge.is_float32(chunk.header) and stored.dtype == merge.FLOAT16
+    is_halved = merge.is_float32(chunk.header) and stored.dtype == FLOAT16
     if chunk.header.dtype != stored.dtype and not is_halved:
         return None
     try:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from runstow.store.errors import FormatError, UnsupportedError
-from runstow.store.system import disk
 from runstow.store.system.source import Source
 from runstow.store.tensors.formats.tensor import Contents, Extra, Tensor, is_shape
 
@@ -27,6 +26,8 @@ _LENGTH_OFFSET = len(MAGIC) + 2
 _TEXT_OFFSETS = {1: _LENGTH_OFFSET + 2, 2: _LENGTH_OFFSET + 4, 3: _LENGTH_OFFSET + 4}
 _START_BYTES = max(_TEXT_OFFSETS.values())
 _ALIGNMENT_BYTES = 64
+# Blocks of this size stay in the processor's cache while they are cast, summed and written.
+_BLOCK_BYTES = 512 << 10
 _TRANSPOSE_BYTES = 16 << 20
 
 
@@ -127,7 +128,7 @@ def row_blocks(source: Source, header: Header, rows: int) -> Iterator[bytes]:
         yield from _transposed_blocks(source, header, rows)
         return
     item_bytes = header.dtype.itemsize
-    block_bytes = max(1, disk.BLOCK_BYTES // item_bytes) * item_bytes
+    block_bytes = max(1, _BLOCK_BYTES // item_bytes) * item_bytes
     end = header.offset + rows * header.row_bytes
     for start in range(header.offset, end, block_bytes):
         yield source.read(start, min(block_bytes, end - start))
