@@ -4,24 +4,26 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from runstow.store.errors import RunstowError
-from runstow.store.history import refs
 from runstow.store.remotes import choosing, push_state, setting, urls
+from runstow.store.remotes.backlog import Backlog, Question
 from runstow.store.remotes.push_state import PushState
 from runstow.store.remotes.results import Pushed, Transferred
 from runstow.store.remotes.urls import require_no_secret
 from runstow.store.repository import Repository, root_of
-from runstow.store.system import disk, progress
+from runstow.store.system import progress
 from runstow.store.system.versions import FileVersion
 
 __all__ = [
+    "Backlog",
     "PushState",
     "Pushed",
+    "Question",
     "Remote",
     "RemoteChoice",
     "Transferred",
+    "backlog",
     "choose",
     "configured",
-    "logs_version",
     "record_agent_key",
     "require_no_secret",
     "state",
@@ -49,14 +51,9 @@ def state(repository: Repository) -> PushState | None:
     return push_state.read(root_of(repository))
 
 
-def logs_version(repository: Repository) -> int:
-    """A number that changes whenever this store adds a record to any ref."""
-    versions = []
-    for ref in refs.each(root_of(repository), pins=True):
-        status = disk.lstat(ref.path)
-        if status:
-            versions.append((status.st_ino, status.st_size))
-    return hash(tuple(versions))
+def backlog(repository: Repository, url: str) -> Backlog:
+    """What is yet to be pushed to `url`."""
+    return Backlog(root_of(repository), url)
 
 
 class Remote(NamedTuple):
@@ -107,8 +104,8 @@ class RemoteChoice:
             return self.current() == remote
         return False
 
-    def push(self, remote: Remote) -> Pushed | None:
-        """Push all refs unattended, and record the outcome for `status`.
+    def push(self, remote: Remote, backlog: Backlog, question: Question) -> Pushed | None:
+        """Push the backlog unattended, and record the outcome for `status`.
 
         Returns None, also in the middle of the push, once `remote` is no longer the chosen one.
         """
@@ -129,7 +126,7 @@ class RemoteChoice:
             return None
         try:
             with progress.listening(stop_if_changed):
-                return transfer.push_and_report(self._root, remote.url, unattended=True)
+                return transfer.reporting(self._root, remote.url, lambda: backlog.push(question))
         except _RemoteChanged:
             self._forget_state_unless_chosen_again(remote.url)
             return None

@@ -11,6 +11,7 @@ from blake3 import blake3
 from runstow.store.core import checksums
 from runstow.store.core.checksums import MAX_LINE_BYTES, Record
 from runstow.store.core.root import Root
+from runstow.store.history import recent
 from runstow.store.system import disk, locks, progress
 from runstow.store.system.clock import Clock
 
@@ -171,3 +172,4 @@ def appending(root: Root, path: str) -> Iterator[Appender]:
     root.make_dirs(os.path.dirname(path))
     with locks.lock_file(path, root.log_mode, path) as fd:
         yield Appender(root, path, fd)
+    recent.note(root, path)

@@ -22,7 +22,7 @@ from runstow.store.history.spans import Spans
 from runstow.store.system import disk, progress
 from runstow.store.system.text import shell_word
 
-__all__ = ["MOVES", "Ref", "Spans", "each", "note", "now", "pins", "read_log", "stamp"]
+__all__ = ["MOVES", "Ref", "Spans", "at", "each", "note", "now", "pins", "read_log", "stamp"]
 
 MAX_NOTE_BYTES = 1_000_000
 _RANGES_PER_RECORD = 100_000
@@ -239,10 +239,16 @@ def each(root: Root, prefix: str = "", pins: bool = False) -> Iterator[Ref]:
     top = names.escape(folder) + "/" if folder else ""
     for escaped in listing.escaped_names(root, top, pins=pins):
         progress.advance()
-        ref = Ref(root, "", escaped)
-        ref.name = _name_of(ref)
+        ref = at(root, escaped)
         if ref.name.startswith(prefix):
             yield ref
+
+
+def at(root: Root, escaped: str) -> Ref:
+    """The ref or the pin whose logs have this escaped name."""
+    ref = Ref(root, "", escaped)
+    ref.name = _name_of(ref)
+    return ref
 
 
 def _name_of(ref: Ref) -> str:

@@ -11,4 +11,5 @@ Each module imports only from its own line and those above it:
     connecting                 from a URL to an endpoint
     content, log_copier        copying objects, and then the records that name them
     transfer, fetching         push and pull; fetching on demand
+    backlog                    the pushes of the agent and `run`
 """

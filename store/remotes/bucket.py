@@ -3,11 +3,12 @@
 import itertools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from runstow.store.core.batch import Batch
 from runstow.store.errors import NotFoundError, RemoteError
+from runstow.store.history.refs import Ref
 from runstow.store.remotes import logs
 from runstow.store.remotes.bucket_client import PART_BYTES, BucketClient, SilentServerError
 from runstow.store.remotes.endpoint import Receiver, checked_blocks
@@ -22,6 +23,7 @@ _LOG_PATH = re.compile(
 )
 _OBJECT_NAME = re.compile(r"(?P<digest>[0-9a-f]{64})(?:\.(?P<base>[0-9a-f]{64}))?")
 _LOG_READ_ATTEMPTS = 5
+_LISTING_WORKERS = 16
 # The size of each form of one object, by that form's base. Only a piece can have a base.
 _Forms = dict[str | None, int]
 
@@ -43,11 +45,23 @@ class Bucket:
     def versions(self, prefix: str) -> Versions:
         start = f"logs/{readable_key(prefix)}"
         folder, _, _ = start.rpartition("/")
+        paths = (path for path, _ in self._client.list_folder(folder))
+        return self._versions_in(path for path in paths if path.startswith(start))
+
+    def versions_of(self, some: list[Ref]) -> Versions:
+        def list_logs(ref: Ref) -> list[str]:
+            return [path for path, _ in self._client.list_folder(f"logs/{key_of(ref.name)}")]
+
+        listings = threads.in_parallel(list_logs, some, min(_LISTING_WORKERS, len(some)))
+        return self._versions_in(itertools.chain.from_iterable(listings))
+
+    def _versions_in(self, paths: Iterable[str]) -> Versions:
+        """What these paths of logs say. They are kept for `log_file`."""
         found: Versions = {}
         log_paths: dict[tuple[str, str], list[str]] = {}
-        for path, _ in self._client.list_folder(folder):
+        for path in paths:
             match = _LOG_PATH.fullmatch(path)
-            if not match or not path.startswith(start):
+            if not match:
                 continue
             key, store_id = match.group("key", "store_id")
             log_paths.setdefault((key, store_id), []).append(path)

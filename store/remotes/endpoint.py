@@ -8,6 +8,7 @@ from runstow.store.core import checksums, objects, trees
 from runstow.store.core.batch import Batch
 from runstow.store.core.packed import recipes
 from runstow.store.errors import DamageError
+from runstow.store.history.refs import Ref
 from runstow.store.remotes.keys import Versions
 from runstow.store.system.source import Source
 
@@ -26,8 +27,11 @@ class Endpoint(Protocol):
     def versions(self, prefix: str) -> Versions:
         """How far each log goes, at least for the refs whose names start with `prefix`."""
 
+    def versions_of(self, some: list[Ref]) -> Versions:
+        """How far the logs go that this side has of these refs, which may be another store's."""
+
     def log_file(self, key: str, store_id: str, batch: Batch) -> str | None:
-        """A local path with the lines of a log that `versions` has listed."""
+        """A local path with the lines of a log that `versions` or `versions_of` has listed."""
 
     def extend_log(
         self, name: str, store_id: str, old_log: str | None, lines: list[bytes], needs: set[str]

@@ -69,7 +69,7 @@ class LogCopier:
         prefix: str,
         content: Content,
     ) -> None:
-        if source.name == target.name or _id_of(source) == _id_of(target):
+        if source.name == target.name or id_of(source) == id_of(target):
             raise InputError(f"{source.name} and {target.name} are one store, or copies of one")
         self._local = local
         self._source = source
@@ -252,7 +252,7 @@ def _names_content(record: Record) -> bool:
     return record["op"] in refs.MOVES and bool(record["hash"])
 
 
-def _id_of(side: Endpoint) -> str:
+def id_of(side: Endpoint) -> str:
     """What tells one side from every other: a store's id, or a bucket's URL."""
     return side.root.id if isinstance(side, StoreEndpoint) else side.name
 

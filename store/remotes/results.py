@@ -18,7 +18,7 @@ class Transferred:
 
 
 class Pushed(NamedTuple):
-    """What a push sent, and up to which record the remote now has each log and its content."""
+    """What a push sent, and how far the remote has each compared log and its content."""
 
     sent: Transferred
     arrived: Versions
@@ -29,6 +29,6 @@ class Pushed(NamedTuple):
         return next(iter(self.sent.problems), None)
 
     def covers(self, move: Move) -> bool:
-        """Whether the remote has this entry. Times rise within a log, whatever the clock does."""
+        """Whether the push has confirmed this entry. Times rise in a log, whatever the clock."""
         last_time = self.arrived.get(key_of(move.ref), {}).get(move.store, "")
         return bool(move.record["time"] <= last_time)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from runstow.store.core import locking, objects
@@ -31,10 +31,15 @@ class StoreEndpoint:
         self.refs: dict[str, Ref] = {}
 
     def versions(self, prefix: str) -> Versions:
+        candidates = refs.each(self.root, prefix.removesuffix("/") or prefix, pins=not prefix)
+        return self._read_versions(ref for ref in candidates if is_covered(ref.name, prefix))
+
+    def versions_of(self, some: list[Ref]) -> Versions:
+        return self._read_versions(Ref(self.root, ref.name, ref.escaped) for ref in some)
+
+    def _read_versions(self, own_refs: Iterable[Ref]) -> Versions:
         found: Versions = {}
-        for ref in refs.each(self.root, prefix.removesuffix("/") or prefix, pins=not prefix):
-            if not is_covered(ref.name, prefix):
-                continue
+        for ref in own_refs:
             key = key_of(ref.name)
             self.refs[key] = ref
             for path in ref.logs():

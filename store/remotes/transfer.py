@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 
 from runstow.store.core import opening
@@ -18,20 +19,20 @@ from runstow.store.remotes.store_endpoint import StoreEndpoint
 from runstow.store.system import disk
 
 
-def push(root: Root, url: str, prefix: str = "", *, unattended: bool = False) -> Pushed:
+def push(root: Root, url: str, prefix: str = "") -> Pushed:
     """Send what the remote lacks of the refs whose names start with `prefix`.
 
-    If `unattended`, the content of entries that the remote already lists is not checked.
+    It also checks the content of the entries that the remote already lists, as `backlog` does not.
     """
     local = StoreEndpoint(opening.open_store(root))
-    remote = connecting.open_target(root, url, unattended=unattended)
+    remote = connecting.open_target(root, url, unattended=False)
     ours = local.versions(prefix)
     if prefix and not ours:
         warnings.warn(
             f"no ref starts with {prefix!r}, so nothing was pushed; `runstow ls` lists the refs",
             stacklevel=3,
         )
-    content = Content.OF_NEW_ENTRIES if unattended else Content.OF_ALL_ENTRIES
+    content = Content.OF_ALL_ENTRIES
     copier = LogCopier(local, source=local, target=remote, prefix=prefix, content=content)
     sent = copier.run(ours, remote.versions(prefix))
     arrived = {key: times for key, times in ours.items() if key not in copier.held_back}
@@ -43,14 +44,19 @@ def is_reported(root: Root, url: str, prefix: str) -> bool:
     return not prefix and urls.is_same(url, setting.configured(root))
 
 
-def push_and_report(root: Root, url: str, *, unattended: bool = False) -> Pushed:
+def push_and_report(root: Root, url: str) -> Pushed:
     """Push all refs to the configured remote, and leave the outcome for `status`."""
+    return reporting(root, url, lambda: push(root, url))
+
+
+def reporting(root: Root, url: str, send: Callable[[], Pushed]) -> Pushed:
+    """Call `send`, which brings the remote up to date, and leave the outcome for `status`."""
     # A store that can't be written can still be pushed.
     with suppress(OSError, RunstowError):
         known_stores.carry_over(root)
     started = push_state.begin(root, url)
     try:
-        pushed = push(root, url, unattended=unattended)
+        pushed = send()
     except Exception as error:
         push_state.end(root, url, started, describe(error))
         raise

@@ -16,7 +16,7 @@ from runstow.store.repository import Repository
 from runstow.store.system.clock import Clock
 from runstow.store.system.text import count, show_size
 from runstow.store.upkeep import SCRUB_SHARES, Upkeep
-from runstow.watcher.agent.pusher import Pusher, Remote, RemoteChoice, push_once
+from runstow.watcher.agent.pusher import Pusher, Question, Remote, RemoteChoice, push_once
 from runstow.watcher.agent.retention import Retention
 from runstow.watcher.recovery import margin
 from runstow.watcher.settings import Config
@@ -187,7 +187,7 @@ class Maintenance:
         self._repository.open()
         if not self._needs_room():
             return False
-        self._retention.room_gate.pushed = self._push_now()
+        self._retention.room_gate.pushed = self._push_now(Question(is_about_all=True))
         try:
             return self._retention.make_room()
         except (OSError, RunstowError) as error:
@@ -199,27 +199,39 @@ class Maintenance:
         if not self._repository.exists():
             return
         self._repository.open()
-        pushed = self._push_now()
+        pushed = self._push_now(Question())
         self._take_stored()
         self._retention.expiry_gate.pushed = pushed
         self._retention_task.run()
+        if pushed and self._retention.expiry_gate.is_waiting:
+            pushed = self._push_now(self._question())
+            self._retention.expiry_gate.pushed = pushed
+            self._retention_task.run()
         self._gc_task.run()
         if self._needs_room():
+            if pushed:
+                pushed = self._push_now(Question(is_about_all=True))
             self._retention.room_gate.pushed = pushed
             self._room_task.run()
         if pushed and self._retention.has_added_entries:
-            pushed = self._push_now()
+            pushed = self._push_now(Question())
         has_all_arrived = pushed is not None and not pushed.sent.problems
         if self._remote_problem or (self._remote and not has_all_arrived):
             log.warning("not all is pushed; run `runstow push`")
 
-    def _push_now(self) -> Pushed | None:
+    def _question(self) -> Question:
+        """What retention is waiting to learn of the remote."""
+        held_refs = frozenset(self._retention.expiry_gate.held_refs)
+        return Question(held_refs, is_about_all=self._retention.room_gate.is_waiting)
+
+    def _push_now(self, question: Question) -> Pushed | None:
         """Push to the remote that is chosen when the push ends, if there is one."""
         self._follow_remote()
         self.stop()
         while self._remote:
             remote = self._remote
-            pushed = push_once(self._repository, remote, self._choice)
+            backlog = pushing.backlog(self._repository, remote.url)
+            pushed = push_once(self._repository, remote, self._choice, backlog, question)
             self._follow_remote()
             if self._remote == remote:
                 return pushed
@@ -287,6 +299,7 @@ class Maintenance:
         if pusher is None or not pusher.is_alive():
             pusher = Pusher(self._repository, self._remote, self._choice)
             self._pusher = pusher
+        pusher.question = self._question()
         pushed = pusher.take_result()
         if pushed and self._retention.expiry_gate.is_waiting:
             self._retention.expiry_gate.pushed = pushed
@@ -298,7 +311,7 @@ class Maintenance:
         self._retention.expire()
         self._gc_task.request()
         if self._retention.expiry_gate.is_waiting and self._pusher:
-            self._pusher.ask_for_result()
+            self._pusher.ask_for_result(self._question())
 
     def _needs_room(self) -> bool:
         """A store that can't be looked at is for the tasks to report."""
@@ -311,7 +324,7 @@ class Maintenance:
         self._retention.make_room()
         # What a push has just left behind, the next one would leave too.
         if self._retention.room_gate.is_waiting and self._pusher and not was_answered:
-            self._pusher.ask_for_result()
+            self._pusher.ask_for_result(self._question())
 
     def _scrub(self) -> None:
         for damage in self._upkeep.scrub_share(self._config.scrub_every):

@@ -7,27 +7,33 @@ import time
 from contextlib import suppress
 
 from runstow.store import pushing
-from runstow.store.errors import describe
-from runstow.store.pushing import Pushed, Remote, RemoteChoice
+from runstow.store.errors import RunstowError, describe
+from runstow.store.pushing import Backlog, Pushed, Question, Remote, RemoteChoice
 from runstow.store.repository import Repository
 from runstow.store.system import progress
 from runstow.store.system.text import count, show_size
 
-__all__ = ["Pusher", "Remote", "RemoteChoice", "push_once"]
+__all__ = ["Pusher", "Question", "Remote", "RemoteChoice", "push_once"]
 log = logging.getLogger("runstow")
 
 _LOOK_EVERY_SECONDS = 5
-# Looking for new entries costs more as the store grows, and may take this share of a core.
-_LOOKING_SHARE = 1 / 400
+# A scan of all logs costs more as the store grows, and may take this share of a core.
+_SCANNING_SHARE = 1 / 400
 _LONGEST_BACKOFF_SECONDS = 60
 
 
-def push_once(repository: Repository, remote: Remote, choice: RemoteChoice) -> Pushed | None:
+def push_once(
+    repository: Repository,
+    remote: Remote,
+    choice: RemoteChoice,
+    backlog: Backlog,
+    question: Question,
+) -> Pushed | None:
     """One push, or None if it fails or the remote is changed. A lasting failure is logged once."""
     state = pushing.state(repository)
     was_failing = bool(state and state.get("error"))
     try:
-        pushed = choice.push(remote)
+        pushed = choice.push(remote, backlog, question)
     except Exception as error:
         _log_change_of_health(describe(error), was_failing=was_failing)
         return None
@@ -60,6 +66,9 @@ class Pusher:
         self._repository = repository
         self._remote = remote
         self._choice = choice
+        # What each push is to confirm, besides what it sends. Any thread may set it.
+        self.question = Question()
+        self._scan_due = 0.0
         self._wakeup = threading.Event()
         self._must_stop = threading.Event()
         self._must_push = threading.Event()
@@ -74,8 +83,9 @@ class Pusher:
         """Look for new entries now."""
         self._wakeup.set()
 
-    def ask_for_result(self) -> None:
-        """Push even if nothing is new, to learn what the remote has now."""
+    def ask_for_result(self, question: Question) -> None:
+        """Push even if nothing is new, to answer `question`."""
+        self.question = question
         self._must_push.set()
         self._wakeup.set()
 
@@ -100,35 +110,41 @@ class Pusher:
             self._push_whenever_needed()
 
     def _push_whenever_needed(self) -> None:
-        pushed_version = None
+        backlog = pushing.backlog(self._repository, self._remote.url)
+        self._must_push.set()
         failures = 0
         while True:
             self._wakeup.clear()
             if self._must_stop.is_set() or not self._choice.is_still(self._remote):
                 return
-            cpu_seconds_before = time.thread_time()
-            version = self._logs_version()
-            looking_seconds = time.thread_time() - cpu_seconds_before
-            has_changed = version is None or version != pushed_version
-            if has_changed or failures or self._must_push.is_set():
-                has_arrived = self._push()
+            if self._has_changes(backlog) or failures or self._must_push.is_set():
+                has_arrived = self._push(backlog)
                 failures = 0 if has_arrived else failures + 1
-                pushed_version = version
             if failures:
                 self._must_stop.wait(_backoff_seconds(failures))
             else:
-                self._wakeup.wait(max(_LOOK_EVERY_SECONDS, looking_seconds / _LOOKING_SHARE))
+                self._wakeup.wait(_LOOK_EVERY_SECONDS)
 
-    def _logs_version(self) -> int | None:
-        """None if the logs can't be read. The push that follows reports why."""
+    def _has_changes(self, backlog: Backlog) -> bool:
+        """It is true if the logs can't be read. The push that follows reports why."""
         try:
-            return pushing.logs_version(self._repository)
-        except OSError:
-            return None
+            self._scan_if_due(backlog)
+            return backlog.has_changes()
+        except (OSError, RunstowError):
+            return True
 
-    def _push(self) -> bool:
+    def _scan_if_due(self, backlog: Backlog) -> None:
+        clock = self._repository.clock
+        if clock.monotonic() < self._scan_due:
+            return
+        cpu_seconds_before = time.thread_time()
+        backlog.scan()
+        cpu_seconds = time.thread_time() - cpu_seconds_before
+        self._scan_due = clock.monotonic() + cpu_seconds / _SCANNING_SHARE
+
+    def _push(self, backlog: Backlog) -> bool:
         """Returns whether everything has arrived."""
         self._must_push.clear()
-        result = push_once(self._repository, self._remote, self._choice)
+        result = push_once(self._repository, self._remote, self._choice, backlog, self.question)
         self._results.put(result)
         return result is not None and not result.sent.problems

@@ -29,13 +29,19 @@ class PushGate:
         # A push that has just ended serves one turn only, since a remote can be lost.
         self.pushed: Pushed | None = None
         self.is_waiting = False
+        # The refs of the entries that it has held back. A push must be asked to confirm them.
+        self.held_refs: set[str] = set()
 
     def __call__(self, moves: list[Move]) -> list[Move]:
         if not moves or not self._has_remote():
             return moves
-        if self.pushed is None:
-            return []
-        return [move for move in moves if self.pushed.covers(move)]
+        allowed = []
+        for move in moves:
+            if self.pushed and self.pushed.covers(move):
+                allowed.append(move)
+            else:
+                self.held_refs.add(move.ref)
+        return allowed
 
 
 class Retention:
@@ -86,6 +92,7 @@ class Retention:
         now = self._repository.clock.monotonic()
         is_full_turn = now >= self._full_turn_due
         total = Expiry()
+        self.expiry_gate.held_refs.clear()
         try:
             for expirer in self._expirers:
                 total.add(expirer.turn(self._changed_refs, self.expiry_gate, all_runs=is_full_turn))
@@ -150,6 +157,7 @@ class Retention:
         """Give back the oldest entries until the margin is free. Returns whether it freed any."""
         margin_bytes = self._margin_bytes()
         wanted = sorted(self._shortages)
+        self.room_gate.held_refs.clear()
         try:
             trimmed = self._upkeep.make_room(
                 self._policies, self.room_gate, margin_bytes=margin_bytes, wanted_bytes=wanted

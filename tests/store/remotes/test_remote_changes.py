@@ -16,7 +16,7 @@ from helpers import (
 from mount_points import make_hub, unmount
 
 from runstow.store import RemoteError, Store, pushing
-from runstow.store.remotes import disks, transfer
+from runstow.store.remotes import disks
 from runstow.store.system import progress
 
 
@@ -96,11 +96,12 @@ def test_the_configured_remote_is_no_one_off_when_typed(store, hub, monkeypatch,
 
 def test_a_push_by_hand_accepts_no_store_for_background_pushes(store, hub):
     put(store, b"x", "r")
-    transfer.push(store._root, hub, unattended=True)
+    backlog = pushing.backlog(repository(store), hub)
+    backlog.push(pushing.Question())
     shutil.rmtree(hub)
     cli("push", hub)
     with pytest.raises(RemoteError, match="has the id"):
-        transfer.push(store._root, hub, unattended=True)
+        backlog.push(pushing.Question())
 
 
 @pytest.mark.parametrize("is_same_disk", [False, True])

@@ -27,7 +27,7 @@ from helpers import (
 from mount_points import make_hub, mount, unmount
 
 from runstow.store import Store, pushing
-from runstow.store.remotes import choosing, transfer
+from runstow.store.remotes import choosing, connecting
 from runstow.store.system import progress
 from runstow.store.system.clock import SYSTEM_CLOCK
 from runstow.watcher.agent import status
@@ -202,19 +202,19 @@ def test_a_push_under_way_follows_a_new_remote(
 ):
     save(store, 2)
     pushing.choose(repository(store), hub)
-    real_push = transfer.push
+    real_open = connecting.open_target
     has_ended = threading.Event()
 
     def push_for_ever_to_the_old(root, url, **more):
         if url != hub:
-            return real_push(root, url, **more)
+            return real_open(root, url, **more)
         choosing.choose(root, f"{hub}-2")
         try:
             wait_for(progress.advance)
         finally:
             has_ended.set()
 
-    monkeypatch.setattr(transfer, "push", push_for_ever_to_the_old)
+    monkeypatch.setattr(connecting, "open_target", push_for_ever_to_the_old)
     if is_last_turn:
         new_maintenance().wind_up()
     else:
