@@ -40,9 +40,12 @@ class Copier:
         # By hash, why an object was not copied. A tree has the error of a member that failed.
         self.failed: dict[str, RunstowError] = {}
 
-    def copy(self, nodes: Iterable[Node]) -> None:
-        """Copy these files and trees, with all that is in them."""
-        files, trees_by_depth = self._walk(nodes)
+    def copy(self, nodes: Iterable[Node], earlier: Iterable[Node] = ()) -> None:
+        """Copy these files and trees, with all that is in them.
+
+        What they share with an `earlier` tree that a bucket has, the bucket is not asked about.
+        """
+        files, trees_by_depth = self._walk(nodes, earlier if self._trusts_trees else ())
         self._copy_files(files)
         for digests in reversed(trees_by_depth):
             for digest in digests:
@@ -65,8 +68,12 @@ class Copier:
             if not level:
                 return
 
-    def _walk(self, nodes: Iterable[Node]) -> tuple[list[Node], list[list[str]]]:
-        """All files at or below `nodes`, and the hashes of the trees at each depth."""
+    def _walk(
+        self, nodes: Iterable[Node], earlier: Iterable[Node]
+    ) -> tuple[list[Node], list[list[str]]]:
+        """The files at or below `nodes` that need a look, and such trees' hashes at each depth."""
+        earlier_trees = {node.hash for node in earlier if node.type == "tree"}
+        replaced = [digest for digest in earlier_trees if self._target.has("trees", digest)]
         files: dict[str, Node] = {}
         trees_by_depth: list[list[str]] = []
         level = {node.hash: node for node in nodes}
@@ -80,7 +87,18 @@ class Copier:
             level = {}
             for members in threads.in_parallel(self._members_of, digests, workers):
                 level |= {node.hash: node for node in members if node.hash}
+            present = {node.hash: node for old in replaced for node in self._earlier_members(old)}
+            gone = [node for digest, node in present.items() if digest not in level]
+            replaced = [node.hash for node in gone if node.type == "tree"]
+            level = {digest: node for digest, node in level.items() if digest not in present}
         return list(files.values()), trees_by_depth
+
+    def _earlier_members(self, digest: str) -> list[Node]:
+        """The members of a tree that the target has. The source may have let it go."""
+        try:
+            return trees.decode(_read_whole(self._source, "trees", digest))
+        except (NotFoundError, DamageError):
+            return []
 
     def _members_of(self, digest: str) -> list[Node]:
         if digest not in self._members:

@@ -2,11 +2,13 @@
 
 import enum
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from runstow.store.core import file_names
 from runstow.store.core.batch import Batch
 from runstow.store.core.checksums import Record
+from runstow.store.core.trees import Node
 from runstow.store.errors import ConflictError, DamageError, InputError, RunstowError, describe
 from runstow.store.history import refs
 from runstow.store.history.entry import Move
@@ -150,7 +152,7 @@ class LogCopier:
             nodes += [move.node for move in moves]
             nodes += [move.attributes for move in moves]
         copier = Copier(self._source, self._target, self._result, thorough=self._is_thorough)
-        copier.copy(node for node in nodes if node)
+        copier.copy((node for node in nodes if node), self._earlier_trees(wanted))
         ready = []
         for name, moves in wanted.items():
             ready += self._ready_tails(name, tails_by_ref[name], moves, copier.failed)
@@ -160,6 +162,17 @@ class LogCopier:
         for some in (with_snapshots, others):
             list(threads.in_parallel(self._append, some, min(WORKERS, len(some))))
         self._result.records += sum(len(each.tail.lines) for each in ready)
+
+    def _earlier_trees(self, wanted: dict[str, list[Move]]) -> Iterator[Node]:
+        """For each ref that gets a new tree, the trees of its newest entry that is not wanted."""
+        for name, moves in wanted.items():
+            if not any(move.kind == "tree" for move in moves):
+                continue
+            history = Ref.recorded(self._local.root, name).moves()
+            new = set(moves)
+            earlier = next((move for move in history if move not in new), None)
+            if earlier:
+                yield from filter(None, (earlier.node, earlier.attributes))
 
     def _by_ref(self, keys: list[str], tails: list[_Tail]) -> dict[str, list[_Tail]]:
         """Each ref's tails. A thorough transfer also takes up the refs that have none."""

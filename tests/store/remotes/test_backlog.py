@@ -5,7 +5,7 @@ import shutil
 
 import obstore
 import pytest
-from helpers import ShiftedClock, cli, object_path, put, read, repository, rot
+from helpers import ShiftedClock, cli, contents, object_path, put, read, repository, rot, write
 from obstore.store import from_url
 
 from runstow.store import Store, pushing
@@ -156,3 +156,32 @@ def test_a_ref_that_is_held_back_is_named_by_every_push_until_it_arrives(store, 
     put(store, b"damaged", "more")
     assert backlog.push(Question()).problem is None
     assert heads_at(hub) == heads(store)
+
+
+@pytest.mark.parametrize("is_earlier_pushed", [True, False])
+def test_a_bucket_is_asked_only_about_the_new_members_of_a_tree(
+    store, bucket, monkeypatch, is_earlier_pushed
+):
+    for number in range(20):
+        write(f"data/{number % 2}/{number}", b"%d" % number)
+    backlog = pushed_backlog(store, bucket)
+    store.put("data", "data")
+    if is_earlier_pushed:
+        backlog.push(Question())
+    write("data/1/new", b"new")
+    store.put("data", "data")
+    if not is_earlier_pushed:
+        cli("gc", "--keep-last", "1")
+    listed = []
+    real_list = BucketClient.list_folder
+    monkeypatch.setattr(
+        BucketClient,
+        "list_folder",
+        lambda client, folder: listed.append(folder) or real_list(client, folder),
+    )
+    backlog.push(Question())
+    blob_folders = [folder for folder in listed if folder.startswith("blobs/")]
+    assert (len(blob_folders) == 1) == is_earlier_pushed
+    copy = Store("copy")
+    assert not copy.pull(bucket, "data").problems
+    assert contents(copy.resolve("data")) == contents("data")

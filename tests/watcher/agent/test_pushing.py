@@ -278,3 +278,19 @@ def test_the_scrub_keeps_its_pace_when_the_clock_is_set(store, new_maintenance, 
     assert next_folder_after(0) == 1
     clock.wall = seconds
     assert [next_folder_after(elapsed) for elapsed in (300, 700, 800, 1400)] == [1, 2, 2, 3]
+
+
+@pytest.mark.parametrize("is_last_turn", [False, True], ids=["agent", "end of run"])
+def test_retention_has_an_unchanged_ref_confirmed_before_it_expires_anything(
+    store, hub, new_maintenance, is_last_turn
+):
+    save(store, 2)
+    put(store, b"newest", "other")
+    pushing.choose(repository(store), hub)
+    pushing.backlog(repository(store), hub).push(pushing.Question())
+    shutil.rmtree(f"{hub}/peers/run")
+    if is_last_turn:
+        new_maintenance().wind_up()
+    else:
+        step_until(new_maintenance(), lambda: unexpired(store) == 1)
+    assert unexpired(store) == 1 and read(Store(hub), "run/w@{1}")
