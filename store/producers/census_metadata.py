@@ -22,7 +22,11 @@ _LOOKAHEAD_CHARS = 3
 
 def journal_rows(path: str) -> Iterator[bytes]:
     """The rows of a journal, up to a torn tail. Damage before that raises AmbiguousError."""
-    for line in jsonl.read(path):
+    for stretch in jsonl.scan(path, exact=False):
+        if isinstance(stretch, jsonl.GoodLines):
+            yield from map(bytes.strip, stretch.texts)
+            continue
+        line = stretch
         records = [text.strip() for _, text in line.records()]
         is_complete = _without_space(b"".join(records)) == _without_space(line.raw)
         if line.problem or not (is_complete or line.is_tail):

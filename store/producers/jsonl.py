@@ -1,13 +1,18 @@
 """Append logs of JSON lines, and what a crash does to them.
 
 Lines are judged with the standard `json`, as their writers do: NaN and huge integers are legal.
+orjson only speeds this up. It passes the lines on which the two are known to agree.
 """
 
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, BinaryIO, NamedTuple
+
+import orjson
 
 from runstow.store.producers import json_prefix
 from runstow.store.producers.json_prefix import Prefix, skip_space
@@ -16,12 +21,19 @@ from runstow.store.system.source import open_stream
 
 MAX_LINE_BYTES = 16 << 20
 _PIECE_BYTES = 1 << 20
-_LINES_PER_PROGRESS = 4096
+# The values of a block of this size stay in the processor's cache.
+_BLOCK_BYTES = 64 << 10
+# orjson reads 1,024 levels, and `json` somewhat fewer. Each level takes two brackets.
+_SAFE_DEPTH = 800
 _MAX_TEARS = 100
 _MAX_INT_DIGITS = 4000
 _BYTE_ORDER_MARKS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 # What "surrogateescape" makes of bytes that are not UTF-8.
 _UNDECODED = re.compile("[\udc80-\udcff]")
+# orjson turns an integer of over 64 bits into a float. In a text that this table has translated,
+# a number starts after a space, and such an integer has at least 19 zeros.
+_NUMBER_SHAPES = bytes.maketrans(b"123456789:,[-\t\r\n", b"000000000       ")
+_LONG_INTEGER = b" " + b"0" * 19
 
 
 def _parse_int(text: str) -> int | str:
@@ -46,6 +58,14 @@ class Line(NamedTuple):
     def is_tail(self) -> bool:
         """Whether it is the last line, and lacks its newline."""
         return not self.raw.endswith(b"\n")
+
+    @property
+    def line_count(self) -> int:
+        return 1
+
+    def lines(self) -> Iterator["Line"]:
+        """Itself, as `GoodLines` gives its lines."""
+        yield self
 
     @property
     def kept(self) -> bytes:
@@ -74,6 +94,29 @@ class Line(NamedTuple):
         return self.offset + same_bytes, self.kept[same_bytes:]
 
 
+class GoodLines(NamedTuple):
+    """Consecutive lines that each have one value and a newline. `number` is that of the first."""
+
+    number: int
+    offset: int
+    raw: bytes
+    texts: list[bytes]  # without their newlines
+    values: list[Any]
+
+    @property
+    def line_count(self) -> int:
+        return len(self.texts)
+
+    def lines(self) -> Iterator[Line]:
+        offset = self.offset
+        for index, text in enumerate(self.texts):
+            yield Line(self.number + index, offset, text + b"\n", [self.values[index]])
+            offset += len(text) + 1
+
+
+Stretch = GoodLines | Line
+
+
 class _Record(NamedTuple):
     """A whole object within a damaged line."""
 
@@ -90,31 +133,95 @@ class _Salvage(NamedTuple):
     is_rest_torn: bool  # whether that is just a torn record
 
 
-def read(path: str) -> Iterator[Line]:
-    """Each line of a log, judged. A line that is over the limit ends the reading."""
+def read(path: str, end: int = sys.maxsize) -> Iterator[Line]:
+    """Each line of a log that starts before `end`, judged."""
+    for stretch in scan(path, end=end):
+        yield from stretch.lines()
+
+
+def scan(
+    path: str, *, offset: int = 0, number: int = 1, end: int = sys.maxsize, exact: bool = True
+) -> Iterator[Stretch]:
+    """Like `read`, but good lines come many at once. A line over the limit ends the reading.
+
+    It begins with line `number`, which starts at `offset`. A caller that ignores the values can
+    waive `exact`, and then gets floats for huge integers.
+    """
     with open_stream(path) as file:
-        number = 0
-        while True:
-            offset = file.tell()
-            raw = b""
-            while not raw.endswith(b"\n") and len(raw) <= MAX_LINE_BYTES:
-                piece = file.readline(_PIECE_BYTES)
-                if not piece:
-                    break
-                if len(piece) == _PIECE_BYTES and not piece.strip(b"\0"):
-                    # A power cut can leave any number of NULs, and one says as much as all.
-                    piece = b"\0"
-                raw += piece
+        while offset < end:
+            progress.advance()
+            block = os.pread(file.fileno(), min(_BLOCK_BYTES, end - offset), offset)
+            raw = block[: block.rfind(b"\n") + 1]
+            next_offset = offset + len(raw)
             if not raw:
-                return
-            number += 1
-            if number % _LINES_PER_PROGRESS == 0:
-                progress.advance()
+                file.seek(offset)
+                raw = _read_line(file)
+                next_offset = file.tell()
             if len(raw) > MAX_LINE_BYTES:
                 problem = f"it is over the limit of {MAX_LINE_BYTES >> 20} MiB"
                 yield Line(number, offset, raw=b"\n", values=[], problem=problem)
                 return
-            yield judge(raw, number, offset)
+            if not raw.endswith(b"\n"):
+                if raw:
+                    yield judge(raw, number, offset)
+                return
+            for stretch in _judge_block(raw, number, offset, exact=exact):
+                yield stretch
+                number += stretch.line_count
+            offset = next_offset
+
+
+def _read_line(file: BinaryIO) -> bytes:
+    """The next line, however long, or enough of it to show that it is over the limit."""
+    raw = b""
+    while not raw.endswith(b"\n") and len(raw) <= MAX_LINE_BYTES:
+        piece = file.readline(_PIECE_BYTES)
+        if not piece:
+            break
+        if len(piece) == _PIECE_BYTES and not piece.strip(b"\0"):
+            # A power cut can leave any number of NULs, and one says as much as all.
+            piece = b"\0"
+        raw += piece
+    return raw
+
+
+def _judge_block(raw: bytes, number: int, offset: int, *, exact: bool) -> Iterator[Stretch]:
+    """Judge whole lines: with orjson as far as it goes, and each one that stops it by itself."""
+    texts = raw.split(b"\n")
+    texts.pop()
+    may_be_deep = max(map(len, texts)) > 2 * _SAFE_DEPTH
+    needs_care = may_be_deep or (exact and _has_long_integer(raw))
+    parse = _parse_with_care if needs_care else orjson.loads
+    remaining = iter(texts)
+    start = 0
+    while start < len(texts):
+        values: list[Any] = []
+        with suppress(ValueError):
+            values.extend(map(parse, remaining))
+        stop = start + len(values)
+        if len(values) == len(texts):
+            yield GoodLines(number, offset, raw, texts, values)
+            return
+        if values:
+            good_texts = texts[start:stop]
+            good_raw = b"\n".join(good_texts) + b"\n"
+            yield GoodLines(number + start, offset, good_raw, good_texts, values)
+            offset += len(good_raw)
+        if stop < len(texts):
+            yield judge(texts[stop] + b"\n", number + stop, offset)
+            offset += len(texts[stop]) + 1
+        start = stop + 1
+
+
+def _parse_with_care(text: bytes) -> Any:
+    """orjson's value of a line, or ValueError if `json` might see it differently."""
+    if _has_long_integer(text) or text.count(b"[") + text.count(b"{") > _SAFE_DEPTH:
+        raise ValueError("it is for the standard parser")
+    return orjson.loads(text)
+
+
+def _has_long_integer(text: bytes) -> bool:
+    return _LONG_INTEGER in b" " + text.translate(_NUMBER_SHAPES)
 
 
 def judge(raw: bytes, number: int = 1, offset: int = 0) -> Line:
