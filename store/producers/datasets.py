@@ -67,8 +67,9 @@ class ConflictFinder:
     def __init__(self) -> None:
         self._first: dict[Key, tuple[bytes, str, int]] = {}
 
-    def add(self, row: Row, identity: bytes, path: str, line: int) -> Place | None:
+    def add(self, row: Row, path: str, line: int) -> Place | None:
         """Take note of a row. If the first row of its key differs, return the place of that."""
+        identity = rows.identity(row)
         first = self._first.setdefault(rows.key_of(row), (identity, path, line))
         first_identity, first_path, first_line = first
         if first_identity == identity:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from typing import Any
 
 from blake3 import blake3
@@ -31,19 +32,44 @@ def is_row(record: Any) -> bool:
     return "tensor_file" in record or "step_tensor_file" in record
 
 
+def by_kind(records: list[Any]) -> tuple[list[Row], list[Row]]:
+    """The rows among many records: those of the kind that twins have, and those of shards."""
+    with_case = [each for each in records if isinstance(each, dict) and "case_tensor_file" in each]
+    sharded = [row for row in with_case if "step_tensor_file" in row]
+    if len(sharded) == len(with_case):
+        return [], sharded
+    others = [row for row in with_case if "tensor_file" in row and "step_tensor_file" not in row]
+    return others, sharded
+
+
 def key_of(row: Row) -> Key:
-    fields = ("case_id", "chunk_id") if is_sharded(row) else ("case_id", "seed", "chunk_id")
-    return tuple(str(row.get(field)) for field in fields)
+    if is_sharded(row):
+        return keys_of_sharded([row])[0]
+    return tuple(str(row.get(field)) for field in ("case_id", "seed", "chunk_id"))
+
+
+def keys_of_sharded(rows: list[Row]) -> list[Key]:
+    return [(str(row.get("case_id")), str(row.get("chunk_id"))) for row in rows]
 
 
 def files_of(record: Any) -> list[str]:
     """The paths as the row spells them; none for a record of some other program."""
     if not is_row(record):
         return []
-    paths = [record[field] for field in _FILE_FIELDS if field in record]
-    blocks = record.get("clean_prefeature_files")
-    if isinstance(blocks, dict):
-        paths.extend(blocks.values())
+    return _named_paths([record])
+
+
+def files_of_all(rows: list[Row]) -> set[str]:
+    """The paths that any of these rows name, as they spell them."""
+    return set(_named_paths(rows))
+
+
+def _named_paths(rows: list[Row]) -> list[str]:
+    paths = [row[field] for field in _FILE_FIELDS for row in rows if field in row]
+    for row in rows:
+        blocks = row.get("clean_prefeature_files")
+        if isinstance(blocks, dict):
+            paths += blocks.values()
     return [path for path in paths if isinstance(path, str)]
 
 
@@ -53,6 +79,14 @@ def locate(folder: str, named: str) -> str | None:
     if path.startswith(folder + "/") and named.isprintable():
         return path
     return None
+
+
+def locate_all(folder: str, names: Collection[str]) -> list[str | None]:
+    """`locate` for each name. Names in normal form, as writers spell them, take little time."""
+    joined = "/".join(["", *names, ""])
+    if joined.isprintable() and not any(part in joined for part in ("//", "/./", "/../")):
+        return [f"{folder}/{named}" for named in names]
+    return [locate(folder, named) for named in names]
 
 
 def identity(record: Any) -> bytes:

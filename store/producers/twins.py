@@ -12,19 +12,29 @@ Lines = Iterator[tuple[Any, bytes]]
 _MAX_NEWER_NS = 60 * 10**9
 
 
-def obstacle(main: list[bytes], twin: list[bytes], newer_by_ns: int) -> str | None:
-    """Why the twin must be left as it is, given the identities of both files' rows."""
-    if not _is_subsequence(twin, main):
+def obstacle(main: Lines, twin: Lines, newer_by_ns: int) -> str | None:
+    """Why a twin that differs must be left as it is, given both files' records."""
+    if not is_subsequence(twin, main):
         return f"has rows that {MANIFEST} lacks, or has them in another order"
     if newer_by_ns > _MAX_NEWER_NS:
         return f"lacks rows of {MANIFEST}, but is newer: it may be filtered by hand"
     return None
 
 
-def _is_subsequence(part: list[bytes], whole: list[bytes]) -> bool:
-    # Each search uses up the iterator as far as its match, so the next one starts from there.
-    remaining = iter(whole)
-    return all(identity in remaining for identity in part)
+def is_subsequence(part: Lines, whole: Lines) -> bool:
+    """Whether `whole` has the records of `part`, in that order."""
+    for row, text in part:
+        # Each search uses up `whole` as far as its match, so the next one starts from there.
+        for other_row, other_text in whole:
+            if _is_same(row, text, other_row, other_text):
+                break
+        else:
+            return False
+    return True
+
+
+def _is_same(row: Any, text: bytes, other_row: Any, other_text: bytes) -> bool:
+    return text == other_text or rows.identity(row) == rows.identity(other_row)
 
 
 def completed(main: Lines, twin: Lines) -> Iterator[bytes]:
@@ -35,7 +45,7 @@ def completed(main: Lines, twin: Lines) -> Iterator[bytes]:
         while twin_text.isspace():
             yield twin_text
             twin_row, twin_text = next(twin, at_end)
-        if twin_text and rows.identity(twin_row) == rows.identity(row):
+        if twin_text and _is_same(twin_row, twin_text, row, text):
             yield twin_text
             twin_row, twin_text = next(twin, at_end)
         elif text.strip():

@@ -55,27 +55,26 @@ class Manifests:
 
     def _resume_twins(self, main_path: str, twin_path: str) -> None:
         """Mend both, and complete the twin unless a person seems to have changed it."""
-        main = self._resume(main_path, take_rows=True)
-        twin = self._resume(twin_path, take_rows=False)
-        if main == twin:
+        main_count = self._resume(main_path, take_rows=True)
+        twin_count = self._resume(twin_path, take_rows=False)
+        if twin_count >= main_count:
             return
         newer_by_ns = _mtime_ns(twin_path) - _mtime_ns(main_path)
-        if not twins.obstacle(main, twin, newer_by_ns):
+        if not twins.obstacle(_records(main_path), _records(twin_path), newer_by_ns):
             with self._session.replacing(twin_path) as sink:
                 sink.write_each(twins.completed(_parts(main_path), _parts(twin_path)))
 
-    def _resume(self, path: str, *, take_rows: bool) -> list[bytes]:
-        """Mend a manifest's tail and make it durable. Returns the identities of its records."""
+    def _resume(self, path: str, *, take_rows: bool) -> int:
+        """Mend a manifest's tail and make it durable. Returns its number of records."""
         self._session.temp(path)  # This clears what a crash left under that name.
-        identities = []
+        record_count = 0
         conflicts = ConflictFinder()
         for line in _lines(path):
+            record_count += len(line.values)
             for record in line.values:
-                identity = rows.identity(record)
-                identities.append(identity)
                 if not take_rows or not rows.is_row(record):
                     continue
-                if self._is_shard and conflicts.add(record, identity, path, line.number):
+                if self._is_shard and conflicts.add(record, path, line.number):
                     raise ConflictError(
                         f"line {line.number} of {path} differs from an earlier row of its key"
                     )
@@ -84,7 +83,7 @@ class Manifests:
                 _mend_tail(path, line)
         if os.path.exists(path):
             disk.sync_path(path)  # Its last row counts as done, so it must be durable.
-        return identities
+        return record_count
 
     def _take(self, row: Row) -> None:
         key = rows.key_of(row)
@@ -133,6 +132,11 @@ def _parts(path: str) -> twins.Lines:
     """Each record of a manifest with its line, and the blank lines too."""
     for line in _lines(path):
         yield from line.parts()
+
+
+def _records(path: str) -> twins.Lines:
+    for line in _lines(path):
+        yield from line.records()
 
 
 def _lines_without(path: str, key: Key) -> Iterator[bytes]:
@@ -234,7 +238,7 @@ def _shard_lines_by_key(folder: str) -> dict[Key, bytes]:
                     raise InputError(f"{place} is not a row of a worker's shard")
                 key = rows.key_of(row)
                 lines.setdefault(key, text.strip() + b"\n")
-                first = finder.add(row, rows.identity(row), path, line.number)
+                first = finder.add(row, path, line.number)
                 if first:
                     case, chunk = key
                     conflicts.append(

@@ -1,15 +1,15 @@
 """What is wrong with the lines of one append log, and the repairs for that, whoever wrote it."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from runstow.store.producers import jsonl
 from runstow.store.system import disk
 from runstow.store.system.text import count
 from runstow.watcher.layouts.findings import Edit, Finding, Write
-from runstow.watcher.layouts.view import View
 
 _MAX_REPORTS = 5
 _WRITE_BITS = 0o222
@@ -17,18 +17,61 @@ _WRITE_BITS = 0o222
 _SEPARATORS = re.compile(rb"\xe2\x80[\xa8\xa9]|\xc2\x85")
 
 
+class Faults(NamedTuple):
+    """What is wrong with the lines of a log, apart from a torn tail."""
+
+    problems: tuple[str, ...] = ()  # of the first few that can't be mended
+    rewrite_count: int = 0
+    first_to_rewrite: int = 0
+
+
 @dataclass
 class Log:
-    """What reading a log has shown."""
+    """What reading a log has shown. It is read as far as it went when it was listed."""
 
     path: str
+    size_bytes: int = 0  # as it was listed
     whole_bytes: int = 0  # up to the end of its last whole line
-    reports: list[Finding] = field(default_factory=list)  # while there is one, nothing is repaired
+    faults: Faults = field(default_factory=Faults)
+    conflicts: list[Finding] = field(default_factory=list)  # between its rows
     tail: jsonl.Line | None = None  # its last line, if that needs mending
-    lines_to_rewrite: list[int] = field(default_factory=list)  # by number
     has_separators: bool = False
     is_read_only: bool = False
     has_other_links: bool = False
+
+    @classmethod
+    def unread(cls, path: str, status: os.stat_result) -> "Log":
+        is_read_only = not status.st_mode & _WRITE_BITS
+        has_other_links = status.st_nlink > 1
+        return cls(path, status.st_size, is_read_only=is_read_only, has_other_links=has_other_links)
+
+    def add(self, stretch: jsonl.Stretch, *, escape_separators: bool = False) -> None:
+        """Take in the next lines. Only a single line can have its separators escaped."""
+        if stretch.raw.endswith(b"\n"):
+            self.whole_bytes = min(self.size_bytes, stretch.offset + len(stretch.raw))
+        if isinstance(stretch, jsonl.GoodLines):
+            return
+        line = stretch
+        if line.problem and len(self.faults.problems) < _MAX_REPORTS:
+            problem = f"line {line.number} is damaged: {line.problem}"
+            self.faults = self.faults._replace(problems=(*self.faults.problems, problem))
+        self.has_separators |= escape_separators
+        if escape_separators or (line.mended is not None and not line.is_tail):
+            self.faults = self.faults._replace(
+                rewrite_count=self.faults.rewrite_count + 1,
+                first_to_rewrite=self.faults.first_to_rewrite or line.number,
+            )
+        if line.mended is not None and line.is_tail:
+            self.tail = line
+
+    @property
+    def reports(self) -> list[Finding]:
+        """While there is one, nothing is repaired."""
+        bad_lines = [
+            Finding("bad-line", self.path, problem, blocks_resume=True)
+            for problem in self.faults.problems
+        ]
+        return bad_lines + self.conflicts
 
     @property
     def is_unended(self) -> bool:
@@ -64,10 +107,10 @@ class Log:
 
     def line_findings(self) -> list[Finding]:
         """The repair of the lines before its tail, if any need one."""
-        numbers = self.lines_to_rewrite
-        if not numbers:
+        if not self.faults.rewrite_count:
             return []
-        summary = f"rewrite {count(len(numbers), 'line')} as whole records, from line {numbers[0]}"
+        lines = count(self.faults.rewrite_count, "line")
+        summary = f"rewrite {lines} as whole records, from line {self.faults.first_to_rewrite}"
         finding = Finding(
             "log-lines", self.path, summary, actions=[self.rewrite()], blocks_resume=True
         )
@@ -99,37 +142,8 @@ def _as_json_escape(match: re.Match[bytes]) -> bytes:
     return b"\\u%04x" % ord(match.group().decode())
 
 
-def read(view: View, path: str, visit: Callable[[Any, int], bool] | None = None) -> Log:
-    """Read as much of a log as was there when the view was listed.
-
-    `visit` gets each record with its line's number. It returns True if that record's writer splits
-    lines as `str.splitlines` does, so that separators in the line must be escaped.
-    """
-    status = view.files[path]
-    size_bytes = status.st_size
-    log = Log(
-        path, is_read_only=not status.st_mode & _WRITE_BITS, has_other_links=status.st_nlink > 1
-    )
-    for line in jsonl.read(path):
-        if line.offset >= size_bytes:
-            break
-        if line.problem and len(log.reports) < _MAX_REPORTS:
-            summary = f"line {line.number} is damaged: {line.problem}"
-            log.reports.append(Finding("bad-line", path, summary, blocks_resume=True))
-        writer_splits = False
-        if visit:
-            for record in line.values:
-                writer_splits |= visit(record, line.number)
-        if writer_splits and _SEPARATORS.search(line.raw):
-            log.has_separators = True
-            log.lines_to_rewrite.append(line.number)
-        elif line.mended is not None and not line.is_tail:
-            log.lines_to_rewrite.append(line.number)
-        if not line.is_tail:
-            log.whole_bytes = min(size_bytes, line.offset + len(line.raw))
-        elif line.mended is not None:
-            log.tail = line
-    return log
+def has_separators(text: bytes) -> bool:
+    return not text.isascii() and _SEPARATORS.search(text) is not None
 
 
 def writing(path: str, lines: Callable[[], Iterator[bytes]], size_bytes: int) -> Write:

@@ -10,7 +10,7 @@ from runstow.store.producers.datasets import MANIFEST, SHARDS
 from runstow.store.system import disk
 from runstow.store.system.paths import is_within, upwards
 from runstow.store.system.text import shell_word
-from runstow.watcher.layouts import log_repairs, loose
+from runstow.watcher.layouts import log_marks, loose
 from runstow.watcher.layouts.findings import Finding, Unit, isolated
 from runstow.watcher.layouts.log_repairs import Log, as_report
 from runstow.watcher.layouts.view import View
@@ -60,8 +60,8 @@ def look(view: View, names: set[str]) -> list[Unit]:
 
 
 def unit(view: View, path: str, is_in_dataset: bool = False) -> Unit:
-    """One log, with its findings, and its whole lines as an artifact."""
-    log = _read_unless_known_good(view, path)
+    """One log, with its findings. Once they are verified, its whole lines are an artifact."""
+    log, is_verified = log_marks.read(view, path)
     was_seen_growing = _was_seen_growing(view, log)
     findings = log.findings()
     roots = [path]
@@ -80,24 +80,13 @@ def unit(view: View, path: str, is_in_dataset: bool = False) -> Unit:
             findings = _for_an_unknown_writer(view, log, findings)
 
     length = log.whole_bytes if findings else view.files[path].st_size
-    artifacts = [loose.context(view, path, length)] if length else []
+    artifacts = [loose.context(view, path, length)] if length and is_verified else []
     return Unit(roots, findings=findings, artifacts=artifacts)
 
 
 def _is_manifest(path: str) -> bool:
     folder, name = os.path.split(path)
     return name == MANIFEST or name.endswith(_MANIFEST_SUFFIX) or os.path.basename(folder) == SHARDS
-
-
-def _read_unless_known_good(view: View, path: str) -> Log:
-    key = f"log:{path}"
-    version = view.version_of([path])
-    if view.memo.recall(key, version):
-        return Log(path, whole_bytes=view.files[path].st_size)
-    log = log_repairs.read(view, path)
-    if not log.findings() and not log.tail:
-        view.memo.remember(key, version, value=True)
-    return log
 
 
 def _was_seen_growing(view: View, log: Log) -> bool:

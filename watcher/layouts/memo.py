@@ -20,9 +20,11 @@ class _Saved(TypedDict):
 class Memo:
     """JSON values, each of which holds for one version of some files."""
 
-    def __init__(self, repository: Repository, path: str) -> None:
+    def __init__(self, repository: Repository, path: str, part_name: str = "") -> None:
         self._repository = repository
         self._path = path
+        self._part_name = part_name
+        self._parts: dict[str, Memo] = {}
         self._used: _Entries = {}
         self._must_save = False
 
@@ -30,9 +32,14 @@ class Memo:
     def _cache(self) -> Cache[_Saved]:
         return self._repository.cache("sites")
 
+    @property
+    def _key(self) -> str:
+        key = path_key(self._path)
+        return f"{key}-{self._part_name}" if self._part_name else key
+
     @functools.cached_property
     def _saved(self) -> _Entries:
-        saved = self._cache.read(path_key(self._path))
+        saved = self._cache.read(self._key)
         return saved["memo"] if saved else {}
 
     def has(self, key: str, version: str) -> bool:
@@ -49,9 +56,25 @@ class Memo:
     def remember(self, key: str, version: str, value: Any) -> None:
         self._used[key] = [version, value]
 
+    def forget(self, key: str) -> None:
+        self._used.pop(key, None)
+        if self._saved.pop(key, None):
+            self._must_save = True
+
+    def keep_unused(self) -> None:
+        """Have `save` drop nothing, as this look has not seen all files."""
+        self._used = self._saved | self._used
+
+    def part(self, name: str) -> "Memo":
+        """A memo for bulky values. A look that doesn't ask for it neither loads nor saves it."""
+        if name not in self._parts:
+            self._parts[name] = Memo(self._repository, self._path, name)
+        return self._parts[name]
+
     def for_next_look(self) -> "Memo":
         """A memo that knows all that this one does, and has used none of it yet."""
-        memo = Memo(self._repository, self._path)
+        memo = Memo(self._repository, self._path, self._part_name)
+        memo._parts = {name: part.for_next_look() for name, part in self._parts.items()}
         memo._saved = self._saved | self._used
         memo._must_save = True
         return memo
@@ -60,4 +83,6 @@ class Memo:
         """Keep what this look has used. The rest was about files that have changed or gone."""
         if self._repository.exists() and (self._must_save or self._used != self._saved):
             self._repository.open()
-            self._cache.write({"path": self._path, "memo": self._used}, path_key(self._path))
+            self._cache.write({"path": self._path, "memo": self._used}, self._key)
+        for part in self._parts.values():
+            part.save()

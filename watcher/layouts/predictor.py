@@ -2,29 +2,29 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from runstow.store.producers import datasets, jsonl, rows, twins
 from runstow.store.producers.datasets import CASES, MANIFEST, SHARDS, TWIN
 from runstow.store.repository import Member, Plan
 from runstow.store.system.text import count
-from runstow.watcher.layouts import log_repairs, logs, loose
+from runstow.watcher.layouts import log_repairs, logs, loose, predictor_live
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit
 from runstow.watcher.layouts.folders import Folder
 from runstow.watcher.layouts.log_repairs import Log
-from runstow.watcher.layouts.predictor_dataset import Condition, Dataset, Manifest, manifest_paths
+from runstow.watcher.layouts.predictor_dataset import Condition, Dataset
+from runstow.watcher.layouts.predictor_live import LOGS
+from runstow.watcher.layouts.predictor_manifests import Manifest, manifest_paths
 from runstow.watcher.layouts.view import View
 
-_LOGS = "logs"
 _CHUNK_FOLDERS = {"chunks", "steps"}
-_FOLDERS = {CASES, *_CHUNK_FOLDERS, "clean_prefeature", SHARDS, _LOGS}
+_FOLDERS = {CASES, *_CHUNK_FOLDERS, "clean_prefeature", SHARDS, LOGS}
 _LINES_TO_RECOGNIZE = 20
-_MAX_OUTSIDE_REPORTS = 5
 _MAX_PATH_SHOWN = 200
+_MISSING = "has a row, but is missing (is a mount absent?)"
 # What is said of a file that has a row, in each condition that is only reported.
 _REPORTED = {
-    Condition.MISSING: "has a row, but is missing (is a mount absent?)",
     Condition.HOLES: "has holes, which read as zeros",
     Condition.LINKED: "has a row, but is reached through a symlink, which is not followed",
     Condition.UNREADABLE: "can't be read",
@@ -46,19 +46,24 @@ class _Group(NamedTuple):
         return [manifest.path for manifest in self.manifests]
 
     def files(self) -> set[str]:
-        """The files that their rows name."""
-        return {path for manifest in self.manifests for path in manifest.files}
+        """The existing files that their rows name."""
+        return set().union(*(manifest.files for manifest in self.manifests))
 
 
 def claim(view: View, free: set[str]) -> set[str]:
-    folder = view.folder
+    if not _is_a_dataset(view.folder):
+        return set()
+    names = (free - view.folder.dirs) | (free & _FOLDERS)
+    predictor_live.postpone_if_live(view, names)
+    return names
+
+
+def _is_a_dataset(folder: Folder) -> bool:
     # Manifests are listed before tensors, so a row that is read never names an unlisted file.
-    manifests = manifest_paths(folder)
+    if any(_starts_with_a_row(path) for path in manifest_paths(folder)):
+        return True
     has_cases = any(name.lstrip(".").startswith(("case_", "tmp")) for name in folder.peek(CASES))
-    has_chunks = bool(_CHUNK_FOLDERS & folder.dirs)
-    if (has_cases and has_chunks) or any(_starts_with_a_row(path) for path in manifests):
-        return (free - folder.dirs) | (free & _FOLDERS)
-    return set()
+    return has_cases and bool(_CHUNK_FOLDERS & folder.dirs)
 
 
 def _starts_with_a_row(path: str) -> bool:
@@ -67,36 +72,48 @@ def _starts_with_a_row(path: str) -> bool:
 
 
 def look(view: View, names: set[str]) -> list[Unit]:
+    if view.unlisted:
+        return _other_log_units(view)
+    predictor_live.begin_full_look(view)
     dataset = Dataset(view)
     units = _writer_units(dataset, names)
     units += _unnamed_case_units(dataset)
-    for path in view.files:
-        if logs.is_log(view, path) and path not in dataset.manifests:
-            log_unit = logs.unit(view, path, is_in_dataset=True)
-            # Its artifact is left out, because the dataset's snapshot has the log.
-            units.append(Unit(log_unit.roots, findings=log_unit.findings))
+    units += _other_log_units(view)
     units.append(Unit([], findings=_reports(dataset), artifacts=_snapshot(dataset, names)))
+    predictor_live.end_full_look(view, units)
+    return units
+
+
+def _other_log_units(view: View) -> list[Unit]:
+    """A unit for each log that is no manifest. It has no artifact, as the dataset's has the log."""
+    manifests = manifest_paths(view.folder)
+    units = []
+    for path in view.files:
+        may_be_a_log = view.watch.logs or path.endswith(".jsonl")
+        if may_be_a_log and logs.is_log(view, path) and path not in manifests:
+            log_unit = logs.unit(view, path, is_in_dataset=True)
+            units.append(Unit(log_unit.roots, findings=log_unit.findings))
     return units
 
 
 def _writer_units(dataset: Dataset, names: set[str]) -> list[Unit]:
-    """A unit for each group of manifests with its temps, and one for each temp that is left."""
+    """A unit for each group of manifests with findings or temps, and for each temp that is left."""
     view = dataset.view
     temps = set(dataset.temps)
     latest = max(dataset.manifests, key=lambda path: view.files[path].st_mtime_ns, default=None)
     units = []
     for group in _groups(dataset):
-        if group.first.is_shard:
-            own_temps = _temps_of_workers(view, group, temps)
-            strays = _strays(dataset) if latest in group.paths else []
-            unit = Unit(_roots_of_workers(view, group, own_temps, strays))
-        else:
-            own_temps = set(temps)
-            claimed = [view.folder.at(name) for name in sorted(names)]
-            unit = Unit([group.first.path, *claimed], own_folder=view.path)
+        own_temps = _temps_of_workers(view, group, temps) if group.first.is_shard else set(temps)
         temps -= own_temps
-        unit.findings = [*_findings(dataset, group), *loose.leftovers(own_temps)]
-        units.append(unit)
+        findings = [*_findings(dataset, group), *loose.leftovers(own_temps)]
+        if not findings:
+            continue
+        if group.first.is_shard:
+            strays = _strays(dataset) if latest in group.paths else []
+            units.append(Unit(_roots_of_workers(view, group, own_temps, strays), findings))
+        else:
+            claimed = [view.folder.at(name) for name in sorted(names)]
+            units.append(Unit([group.first.path, *claimed], findings, own_folder=view.path))
     for temp in sorted(temps):
         units.append(Unit([temp], findings=loose.leftovers({temp})))
     return units
@@ -120,7 +137,21 @@ def _groups(dataset: Dataset) -> list[_Group]:
 
 def _folders_of_workers(view: View, group: _Group) -> set[str]:
     """The folders that these shards' workers write to, but for the one that all workers share."""
-    return {os.path.dirname(path) for path in group.files()} - {view.folder.at(CASES)}
+    return _named_folders(group.manifests) - {view.folder.at(CASES)}
+
+
+def _named_folders(manifests: Iterable[Manifest]) -> set[str]:
+    """The existing folders in which their rows name files."""
+    folders: set[str] = set()
+    for manifest in manifests:
+        folders.update(map(_folder_of, manifest.files))
+        folders |= manifest.folders_of_missing
+    return folders
+
+
+def _folder_of(path: str) -> str:
+    """`os.path.dirname` of a normal path, in a fifth of its time."""
+    return path.rpartition("/")[0]
 
 
 def _is_named_after_a_shard(path: str, group: _Group) -> bool:
@@ -143,9 +174,9 @@ def _temps_of_workers(view: View, group: _Group, temps: set[str]) -> set[str]:
 def _roots_of_workers(view: View, group: _Group, temps: set[str], strays: list[str]) -> list[str]:
     """All that shows whether these shards' workers are alive, and nothing of other workers."""
     folders = _folders_of_workers(view, group)
-    log_names = [name for name in view.folder.peek(_LOGS) if _is_named_after_a_shard(name, group)]
-    own_logs = [view.folder.at(f"{_LOGS}/{name}") for name in log_names]
-    case_files = sorted(path for path in group.files() if os.path.dirname(path) not in folders)
+    log_names = [name for name in view.folder.peek(LOGS) if _is_named_after_a_shard(name, group)]
+    own_logs = [view.folder.at(f"{LOGS}/{name}") for name in log_names]
+    case_files = sorted(path for path in group.files() if _folder_of(path) not in folders)
     return [*group.paths, *own_logs, *sorted(temps), *sorted(folders), *strays, *case_files]
 
 
@@ -155,14 +186,14 @@ def _strays(dataset: Dataset) -> list[str]:
     A worker that has moved on to a new case has such files, which no row ties to it yet. They
     count for the shard that was written last.
     """
-    named_folders = {os.path.dirname(path) for path in dataset.named}
+    named_folders = _named_folders(dataset.manifests.values())
     paths = dataset.temps | dataset.checks.keys()
-    return sorted(path for path in paths if os.path.dirname(path) not in named_folders)
+    return sorted(path for path in paths if _folder_of(path) not in named_folders)
 
 
 def _unnamed_case_units(dataset: Dataset) -> list[Unit]:
     """Set aside each damaged case file that has no row, as its writer would never replace it."""
-    unnamed = dataset.checks.keys() - dataset.named
+    unnamed = dataset.unsound - dataset.named
     units = []
     for path in sorted(dataset.having(Condition.DAMAGED, unnamed)):
         if os.path.dirname(path) == dataset.view.folder.at(CASES):
@@ -212,12 +243,12 @@ def _twin_findings(dataset: Dataset, first: Manifest) -> list[Finding]:
     twin = dataset.manifests.get(path)
     if twin is None and os.path.lexists(path):
         return []
-    twin_identities = twin.identities if twin else []
-    if twin_identities == main.identities:
+    twin_count = twin.record_count if twin else 0
+    if twin and twin_count == main.record_count and _has_same_rows(twin, main):
         return []
     main_status = view.files[main.path]
     newer_by_ns = view.files[path].st_mtime_ns - main_status.st_mtime_ns if twin else 0
-    obstacle = twins.obstacle(main.identities, twin_identities, newer_by_ns)
+    obstacle = twins.obstacle(main.records(), twin.records() if twin else iter(()), newer_by_ns)
     if obstacle:
         return [Finding("twin", path, obstacle, transient=True)]
 
@@ -225,9 +256,14 @@ def _twin_findings(dataset: Dataset, first: Manifest) -> list[Finding]:
         twin_lines = twin.log.lines() if twin else iter(())
         return twins.completed(main.log.lines(), twin_lines)
 
-    summary = f"add {count(len(main.identities) - len(twin_identities), 'row')} of {MANIFEST}"
+    summary = f"add {count(main.record_count - twin_count, 'row')} of {MANIFEST}"
     write = log_repairs.writing(path, lines, main_status.st_size)
     return [Finding("twin", path, summary, actions=[write], blocks_resume=True)]
+
+
+def _has_same_rows(twin: Manifest, main: Manifest) -> bool:
+    """Given that they have as many."""
+    return twin.digest == main.digest or twins.is_subsequence(twin.records(), main.records())
 
 
 def _damage_findings(dataset: Dataset, group: _Group, *, completes_twin: bool) -> list[Finding]:
@@ -235,7 +271,7 @@ def _damage_findings(dataset: Dataset, group: _Group, *, completes_twin: bool) -
     findings = []
     lost = set()
     for path in sorted(dataset.having(Condition.DAMAGED, group.files())):
-        restore = dataset.view.restore(path, dataset.hashes.get(path))
+        restore = dataset.view.restore(path, dataset.hashes_of_damaged.get(path))
         if restore is None:
             lost.add(path)
             continue
@@ -270,28 +306,38 @@ def _drop_rows(dataset: Dataset, group: _Group, lost: set[str], *, completes_twi
 
 def _reports(dataset: Dataset) -> list[Finding]:
     """What is wrong with the dataset as a whole, and has no repair."""
-    findings = dataset.conflicts_between_shards
-    for place, named in dataset.outside[:_MAX_OUTSIDE_REPORTS]:
+    findings = list(dataset.rows.conflicts_between_shards)
+    for place, named in dataset.rows.outside:
         summary = f"line {place.line} names a path outside the run: {named[:_MAX_PATH_SHOWN]}"
         findings.append(Finding("outside", place.path, summary))
+    if dataset.rows.first_missing:
+        summary = _for_all(_MISSING, dataset.rows.missing_count)
+        findings.append(Finding("dataset-missing", dataset.rows.first_missing, summary))
     for condition, summary in _REPORTED.items():
         paths = dataset.having(condition, dataset.named)
-        if len(paths) > 1:
-            summary += f"; the same goes for {count(len(paths) - 1, 'other file')}"
         if paths:
-            findings.append(Finding(f"dataset-{condition.value}", min(paths), summary))
+            rule = f"dataset-{condition.value}"
+            findings.append(Finding(rule, min(paths), _for_all(summary, len(paths))))
     return findings
+
+
+def _for_all(summary: str, file_count: int) -> str:
+    """What is said of the first of so many files."""
+    if file_count == 1:
+        return summary
+    return f"{summary}; the same goes for {count(file_count - 1, 'other file')}"
 
 
 def _snapshot(dataset: Dataset, names: set[str]) -> list[Artifact]:
     """The dataset as an artifact, once it has a row."""
     view = dataset.view
     counted = [manifest for path, manifest in dataset.manifests.items() if not path.endswith(TWIN)]
-    row_count = sum(len(manifest.identities) for manifest in counted)
+    row_count = sum(manifest.record_count for manifest in counted)
     if not row_count:
         return []
     meta = {"rows": row_count}
-    if not all(dataset.checks[path].can_be_stored for path in dataset.named):
+    unsound = (dataset.checks[path] for path in dataset.unsound & dataset.named)
+    if dataset.rows.first_missing or not all(check.can_be_stored for check in unsound):
         meta["partial"] = True
     plan = _plan(dataset, view.folder, names)
     return [Artifact(view.watch.ref(view.path), view.path, plan=plan, meta=meta, grows=True)]
@@ -304,7 +350,7 @@ def _plan(dataset: Dataset, folder: Folder, names: set[str]) -> Plan:
             inner = folder.sub(name)
             plan[name] = _plan(dataset, inner, inner.dirs | inner.files.keys())
             continue
-        member = _member(dataset, folder.at(name), folder.files[name])
+        member = _member(dataset, f"{folder.path}/{name}", folder.files[name])
         if member:
             plan[name] = member
     return plan

@@ -23,7 +23,7 @@ from runstow.watcher.settings import Mode, Watch
 
 _T = TypeVar("_T")
 # Raise this whenever a check would judge the same bytes differently: it ends remembered verdicts.
-_RULES_VERSION = 2
+RULES_VERSION = 2
 
 
 class EarlierRepair(NamedTuple):
@@ -40,6 +40,9 @@ class View:
 
     `folder` is the directory itself, `folders` has the claimed ones too, and `files` has the
     regular files of them all, by path. `watch` has the settings, and gives ref names.
+
+    If `may_postpone`, nothing is repaired and no snapshot is taken by this look alone. A layout may
+    then put off costly checks of files that keep growing, if it offers none of them as an artifact.
     """
 
     def __init__(
@@ -52,6 +55,8 @@ class View:
         repair_that_wrote: Callable[[str, os.stat_result], EarlierRepair | None],
         death_in: Callable[[str], Death | None],
         run_around: Callable[[str], str],
+        has_job_died: Callable[[str, float], bool],
+        may_postpone: bool,
     ) -> None:
         self.path = folder.path
         self.folder = folder
@@ -62,10 +67,16 @@ class View:
         self.is_unattended = mode.unattended  # nobody has asked for this look
         self.job_folder = mode.job_folder  # under `run`, its DIR
         self.job_succeeded = mode.job_succeeded  # `run` has just seen the job exit with 0
+        self.booted_at = mode.booted_at
+        self.may_postpone = may_postpone
+        self.postponed_until: float | None = None
+        self.unlisted: set[str] = set()  # the claimed folders that `folders` lacks for now
+        self.now = repository.clock.now()
         self._repository = repository
         self._repair_that_wrote = repair_that_wrote
         self.death_in = death_in
         self._run_around = run_around
+        self._has_job_died = has_job_died
         self._included: set[str] = set()
         self._add(folder)
 
@@ -79,9 +90,19 @@ class View:
         """The versions of the run's files that were stored earlier."""
         return Past(self._repository, self.run_path, self.watch.ref(self.run_path), self.death_in)
 
+    def postpone(self, until: float) -> None:
+        """Ask for another look at this time, in seconds since 1970, though nothing may change."""
+        self.postponed_until = min(until, self.postponed_until or until)
+
+    def leave_unlisted(self, names: set[str], until: float) -> None:
+        """In a claim: put off the listing of the folders among `names`, and all that needs it."""
+        self.unlisted |= names & self.folder.dirs
+        self.memo.keep_unused()
+        self.postpone(until)
+
     def include(self, names: set[str]) -> None:
         """Take in the folders among `names`. The engine calls this after each claim."""
-        for name in sorted((names & self.folder.dirs) - self._included):
+        for name in sorted((names & self.folder.dirs) - self._included - self.unlisted):
             self._included.add(name)
             # The layout that claims it meets the same error, and reports it.
             with suppress(OSError, RunstowError):
@@ -100,15 +121,18 @@ class View:
 
     def once(self, what: str, paths: list[str], work: Callable[[], _T]) -> _T:
         """The JSON result of `work`, which is run again only when one of `paths` has changed."""
-        version = f"{_RULES_VERSION}:{self.version_of(paths)}"
+        version = f"{RULES_VERSION}:{self.version_of(paths)}"
         return self._remembered(what, paths[0], version, work)
 
     def _remembered(self, what: str, path: str, version: str, work: Callable[[], _T]) -> _T:
-        key = f"{what}:{path.removeprefix(self.path)}"
+        key = self._memo_key(what, path)
         if not self.memo.has(key, version):
             self.memo.remember(key, version, work())
         value: _T = self.memo.recall(key, version)
         return value
+
+    def _memo_key(self, what: str, path: str) -> str:
+        return f"{what}:{path.removeprefix(self.path)}"
 
     def holds_state(self, path: str) -> bool:
         """Whether a file holds weights or a job's other state, or by its name should."""
@@ -127,6 +151,11 @@ class View:
         """Whether part of a file was never written. Ask before reading it: XFS then forgets."""
         # So this answer is kept when the rules change.
         return self._remembered("holes", path, self.version_of([path]), lambda: _has_holes(path))
+
+    def forget_checks(self, path: str) -> None:
+        """Drop the answers of `damage` and `has_holes`, for a layout that keeps its own record."""
+        for what in ("damage", "holes"):
+            self.memo.forget(self._memo_key(what, path))
 
     def member(self, path: str) -> Member:
         """For an artifact: a file, in the version that was listed."""
@@ -152,6 +181,10 @@ class View:
     def has_job_died_in(self, path: str) -> bool:
         """Whether the run's last job was seen to die as it wrote this file or folder."""
         return self.death_in(path) is not None
+
+    def has_job_died_since(self, moment: float) -> bool:
+        """Whether any job that wrote in this directory was seen to die after that time."""
+        return self._has_job_died(self.path, moment)
 
     def entries(self, ref: str) -> Iterator[Move]:
         """A ref's history, newest first, without a run's snapshots under the same name."""

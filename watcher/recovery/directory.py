@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -34,6 +34,16 @@ class Context:
     layouts: Sequence[Layout]
     journals: repair_history.Index
     runs: Runs
+    is_thorough: bool = False
+
+    def thorough(self) -> "Context":
+        """The context for a repair or a snapshot, in which layouts put off no check."""
+        return replace(self, is_thorough=True)
+
+    @property
+    def may_postpone(self) -> bool:
+        """Only an agent that stores comes back for what was put off."""
+        return self.mode.unattended and self.mode.ingest and not self.is_thorough
 
 
 class Found(NamedTuple):
@@ -75,6 +85,7 @@ class RunDirectory:
         self.memo = memo or Memo(context.repository, folder.path)
         self._history = _History(context.journals, folder.path)
         repair_of = self._history.repair_of
+        jobs = JobRecords(context.repository)
         self.view = View(
             folder,
             context.watch,
@@ -82,8 +93,10 @@ class RunDirectory:
             self.memo,
             context.repository,
             repair_of,
-            JobRecords(context.repository).death_in,
+            jobs.death_in,
             lambda path: context.runs.around(path).path,
+            functools.partial(_has_job_died, jobs),
+            may_postpone=context.may_postpone,
         )
         self._let_all_claim()
         self.listed_at = context.repository.clock.now()
@@ -138,8 +151,9 @@ class RunDirectory:
         return found
 
     def again(self) -> "RunDirectory":
-        """The same directory, listed anew."""
-        return RunDirectory(self.context, self.view.folder.again(), self.memo.for_next_look())
+        """The same directory, listed anew, for a thorough look."""
+        context = self.context.thorough()
+        return RunDirectory(context, self.view.folder.again(), self.memo.for_next_look())
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -168,3 +182,8 @@ class RunDirectory:
     def history(self) -> list[Repair]:
         """Its repairs, newest first, as they were when first asked for."""
         return self._history.repairs
+
+
+def _has_job_died(records: JobRecords, folder: str, since: float) -> bool:
+    jobs = records.of_unit([folder], [folder])
+    return any(job["state"] == "died" and (job["ended"] or 0) > since for job in jobs)

@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 
 import pytest
 import scenes
@@ -229,3 +230,31 @@ def test_a_worker_that_has_moved_on_to_a_new_case_is_alive(run):
     with open(temp, "ab"):
         outcomes = recover(run, writer_gone=True, ingest=False)
     assert {outcome.state for outcome in outcomes} == {"running"}
+
+
+def test_missing_files_are_counted_once_however_they_are_spelled(run):
+    (row,) = shard_rows(run, count=1)
+    names = ["steps/gone/a", "./steps/gone/a", "steps/case_000000/b", "steps/gone/a"]
+    more = [row | {"chunk_id": 1 + n, "step_tensor_file": name} for n, name in enumerate(names)]
+    write(run / SHARD, lines([row, *more]))
+    (outcome,) = left(recover(run))
+    assert outcome.path.endswith("steps/case_000000/b") and outcome.text.endswith("1 other file")
+
+
+def test_rows_that_differ_only_in_a_huge_integer_conflict(run):
+    (row,) = shard_rows(run, count=1)
+    write(run / SHARD, lines([row | {"seed": 2**70}, row | {"seed": 2**70 + 1}]))
+    assert [outcome.rule for outcome in left(recover(run))] == ["conflict"]
+
+
+def test_a_datasets_rows_are_not_held_in_memory(run):
+    (row,) = shard_rows(run, count=1)
+    more = [row | {"chunk_id": n, "step_tensor_file": f"steps/gone/{n}"} for n in range(30_000)]
+    write(run / SHARD, lines(more))
+    tracemalloc.start()
+    try:
+        (outcome,) = left(recover(run, dry_run=True))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert "29,999 other files" in outcome.text and peak_bytes < 4_000_000

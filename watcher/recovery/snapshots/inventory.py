@@ -29,7 +29,7 @@ class Walk:
         self.unreadable: list[Outcome] = []
         self.apart: list[str] = []  # the subfolders that have snapshots of their own
         self._runs = context.runs
-        for found in walking.directories(context, run.path, self._is_part):
+        for found in walking.directories(context.thorough(), run.path, self._is_part):
             if isinstance(found, Outcome):
                 self.unreadable.append(found)
             else:
