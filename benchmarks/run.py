@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import agent
+import manifests
 import packing
 import scale
 import storing
@@ -13,7 +14,9 @@ import timing
 
 # Each part is called with a folder to work in and the options, and prints what it measured.
 PARTS = {
-    part.__name__: part for module in (storing, packing, scale, agent) for part in module.PARTS
+    part.__name__: part
+    for module in (storing, packing, scale, manifests, agent)
+    for part in module.PARTS
 }
 
 
