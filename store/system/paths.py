@@ -14,8 +14,8 @@ def is_within(name: str, prefix: str) -> bool:
 def upwards(path: str) -> Iterator[str]:
     """An absolute path, and then each folder above it, up to and including the root."""
     yield path
-    while path != os.path.dirname(path):
-        path = os.path.dirname(path)
+    while (above := os.path.dirname(path)) != path:
+        path = above
         yield path
 
 

@@ -6,7 +6,6 @@ from typing import TypedDict
 
 from runstow.store.repository import Cache, Repository
 from runstow.store.system.paths import path_key
-from runstow.watcher.layouts import registry
 
 
 class _Record(TypedDict):
@@ -32,6 +31,8 @@ class DisabledLayouts:
 
     def update(self, directory: str) -> None:
         """After a look at `directory`: note what has failed, and drop what works or is gone."""
+        from runstow.watcher.layouts import registry  # `status` starts faster without it.
+
         installed = {
             path_key(f"{sys.prefix}:{plugin.package}:{plugin.name}"): plugin.failure
             for plugin in registry.plugins()

@@ -12,7 +12,7 @@ from runstow.store.system import disk, processes
 from runstow.store.system.paths import is_within, path_key, upwards
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.layouts import roles
-from runstow.watcher.layouts.view import Death
+from runstow.watcher.layouts.past import Death
 
 # "ended" means that the job is gone, and nothing tells how it went.
 JobState = Literal["running", "finished", "died", "ended"]

@@ -1,15 +1,17 @@
 """What the last pass saw in each run directory, left in the store's cache for `status`."""
 
 import os
-from typing import NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING, NotRequired, TypedDict, cast
 
 from runstow.store.repository import Cache, Repository
 from runstow.store.system.paths import path_key
 from runstow.watcher.layouts.findings import Artifact
 from runstow.watcher.recovery import candidates
-from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome, OutcomeJson
 from runstow.watcher.settings import Watch
+
+if TYPE_CHECKING:
+    from runstow.watcher.recovery.directory import RunDirectory
 
 _MAX_LEFT = 10_000
 
@@ -47,7 +49,7 @@ class RunReports:
         return sorted(reports, key=lambda report: report["name"])
 
     def write(
-        self, directory: RunDirectory, artifacts: list[Artifact], outcomes: list[Outcome]
+        self, directory: "RunDirectory", artifacts: list[Artifact], outcomes: list[Outcome]
     ) -> None:
         """A directory gets a report once it has had a result, a repair or a finding."""
         if not self._repository.exists():
