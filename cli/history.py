@@ -1,11 +1,14 @@
 """The commands `ls`, `log`, `tag`, `rm` and `which`."""
 
+import functools
+import gc
 import itertools
 import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -52,6 +55,7 @@ def ls(
     """List the refs whose names start with PREFIX, or match it as a glob."""
     if best and sort is None:
         raise click.UsageError("--best needs --sort KEY")
+    gc.disable()  # It would go through the heads of a large store again and again.
     with _attention_if_warned():
         heads = options.store().ls(prefix, unnamed=unnamed, sort=sort, reverse=reverse, best=best)
         if not heads:
@@ -71,11 +75,19 @@ def ls(
 
 
 def _ls_row(entry: Entry) -> list[str]:
-    to_the_minute = output.local_time(entry.time).rpartition(":")[0]
-    label = f"(no ref) {entry.name}" if entry.ref.startswith("/") else entry.ref
+    label = entry.ref
+    if label.startswith("/"):
+        label = f"(no ref) {entry.name}"
     if entry.expired:
         label += " (expired)"
-    return [f"{entry.hash:.12}", show_size(entry.size or 0), to_the_minute, label]
+    minute = _local_minute(entry.time.timestamp() // 60)
+    return [f"{entry.hash:.12}", show_size(entry.size or 0), minute, label]
+
+
+@functools.lru_cache(maxsize=1024)
+def _local_minute(minutes_since_1970: float) -> str:
+    moment = datetime.fromtimestamp(60 * minutes_since_1970, UTC)
+    return output.local_time(moment).rpartition(":")[0]
 
 
 def _print_scores(entries: list[Entry], key: str) -> None:

@@ -1,6 +1,7 @@
 """Results go to stdout and messages to stderr. Names from disk are printed as plain text."""
 
 import json
+import operator
 import os
 import shutil
 import signal
@@ -79,6 +80,10 @@ def _width(text: str) -> int:
     return sum(map(_cells, text))
 
 
+def _widths(column: Sequence[str]) -> Iterator[int]:
+    return map(len if "".join(column).isascii() else _width, column)
+
+
 def _cells(character: str) -> int:
     if unicodedata.combining(character):
         return 0
@@ -109,22 +114,39 @@ def table(
     rows: Iterable[Sequence[str]], right: Sequence[int] = (), shrink: int | None = None
 ) -> None:
     """Print aligned columns. Those in `right` are flush right, and `shrink` is cut to fit."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    if shrink is not None and cells:
+    by_column = [_printable(column) for column in zip(*rows, strict=True)]
+    widths = [max(_widths(column)) for column in by_column]
+    if shrink is not None and by_column:
         others = sum(widths) - widths[shrink] + len(_GAP) * (len(widths) - 1)
         widths[shrink] = min(widths[shrink], max(12, columns() - others))
-    has_colours = _has_colours()
-    for row in cells:
-        parts = []
-        for index, (cell, width) in enumerate(zip(row, widths, strict=True)):
-            is_last = index == len(row) - 1
-            text = fit(cell, width, keep_end=not is_last)
-            padding = " " * (width - _width(text))
-            if has_colours and text in _COLOURS:
-                text = f"\x1b[{_COLOURS[text]}m{text}\x1b[0m"
-            parts.append(padding + text if index in right else text + padding)
-        _write(sys.stdout, _GAP.join(parts).rstrip())
+        is_last = shrink == len(widths) - 1
+        cut = (fit(cell, widths[shrink], keep_end=not is_last) for cell in by_column[shrink])
+        by_column[shrink] = list(cut)
+    padded = [
+        _padded(column, widths[index], flush_right=index in right)
+        for index, column in enumerate(by_column)
+    ]
+    lines = [_GAP.join(row).rstrip() for row in zip(*padded, strict=True)]
+    if lines:
+        _write(sys.stdout, "\n".join(lines))
+
+
+def _printable(column: Sequence[str]) -> Sequence[str]:
+    return column if "".join(column).isprintable() else list(map(printable, column))
+
+
+def _padded(column: Sequence[str], width: int, *, flush_right: bool) -> list[str]:
+    """A column's cells at one width, and in colour where they have one."""
+    paddings = [" " * (width - taken) for taken in _widths(column)]
+    if _has_colours():
+        column = [_coloured(text) for text in column]
+    if flush_right:
+        return list(map(operator.add, paddings, column))
+    return list(map(operator.add, column, paddings))
+
+
+def _coloured(text: str) -> str:
+    return f"\x1b[{_COLOURS[text]}m{text}\x1b[0m" if text in _COLOURS else text
 
 
 def _has_colours() -> bool:

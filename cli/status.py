@@ -1,5 +1,6 @@
 """The command `status`."""
 
+import gc
 import sys
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ def status(everything: bool, metrics: bool, as_json: bool) -> None:
     from runstow.watcher.agent.service import require_store_for_status
     from runstow.watcher.agent.status import status as gather
 
+    gc.disable()  # It would go through the heads of a large store again and again.
     repository = options.repository()
     require_store_for_status(repository)
     state = gather(repository)
