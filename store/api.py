@@ -259,7 +259,12 @@ class Store:
         prefix = naming.to_prefix(root, prefix).removeprefix("ref:")
         leaf = naming.leaf_before_slash(root, prefix)
         found: list[Entry] = []
-        for ref in leaf or heads.matching(root, prefix, pins=unnamed):
+        unread: Iterable[Ref]
+        if leaf or best:
+            unread = leaf or heads.matching(root, prefix, pins=unnamed)
+        else:
+            found, unread = heads.listed(root, prefix, pins=unnamed)
+        for ref in unread:
             try:
                 found += heads.entries_of(ref, sort if best else None, highest=reverse)
             except DamageError as error:
@@ -349,7 +354,7 @@ class Store:
 
         root = opening.open_store(self._root)
         digest = self._hash_to_look_for(spec_or_path)
-        return [holder for _, holder in search.holders(root, {digest})]
+        return list(search.holders_of(root, digest))
 
     def _hash_to_look_for(self, spec_or_path: PathLike | Entry) -> str:
         from runstow.store.history import search

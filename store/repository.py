@@ -20,10 +20,10 @@ from runstow.store.history import (
     checkpoint_names,
     meta,
     metrics,
+    overview,
     publishing,
     refs,
     restores,
-    runs,
     snapshot_draft,
     snapshots,
 )
@@ -31,6 +31,7 @@ from runstow.store.history.checkpoint_names import Checkpoint
 from runstow.store.history.entry import Move
 from runstow.store.history.journal import Begin, End, FileState, Journal, Step, repairs_in
 from runstow.store.history.metrics import Metrics, ReadMetrics
+from runstow.store.history.overview import Overview
 from runstow.store.history.publishing import NewEntry, Published
 from runstow.store.history.refs import Ref
 from runstow.store.history.refs import note as entry_fields
@@ -61,6 +62,7 @@ __all__ = [
     "Move",
     "NewEntry",
     "Node",
+    "Overview",
     "Plan",
     "Published",
     "ReadMetrics",
@@ -118,8 +120,8 @@ class Repository:
     def refs(self, prefix: str = "") -> Iterator[Ref]:
         return refs.each(self._root, prefix)
 
-    def stored_runs(self) -> list[StoredRun]:
-        return runs.stored_runs(self._root)
+    def overview(self, pick: Callable[[list[Move]], list[Move]]) -> Overview:
+        return overview.read(self._root, pick)
 
     def snapshots(self, run: str) -> Iterator[Snapshot]:
         """A run's snapshots, newest first."""

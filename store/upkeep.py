@@ -89,8 +89,8 @@ class Upkeep:
 
         return Packer(self._root, everything=False, margin_bytes=margin_bytes, wait=0).run()
 
-    def space(self) -> Space:
-        return usage.space(self._root)
+    def space(self, entry_bytes: int) -> Space:
+        return usage.space(self._root, entry_bytes)
 
     def known_damage(self) -> list[str]:
         """The hashes, logs and refs that `verify` or a scrub found damaged, and still are."""

@@ -18,6 +18,12 @@ from runstow.store.system import disk, progress
 _T = TypeVar("_T")
 # The one cache that is not JSON. `file_names` owns it, and gc empties it along with the objects.
 SYMLINK_CACHE = "names"
+_COARSEST_CTIME_SECONDS = 2
+
+
+def is_settled(ctime_ns: int, looked_at: float) -> bool:
+    """Whether a file's ctime is sure to move with any change after the time `looked_at`."""
+    return looked_at - ctime_ns / 1e9 > _COARSEST_CTIME_SECONDS
 
 
 class Cache(Generic[_T]):

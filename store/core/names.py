@@ -56,6 +56,8 @@ def escape(name: str) -> str:
 
 def unescape(escaped: str) -> str | None:
     """The inverse of `escape`, or None where a part was too long to keep."""
+    if "%" not in escaped:
+        return escaped
     if _SHORTENED in escaped:
         return None
     return os.fsdecode(re.sub(rb"%(?P<hex>[0-9A-F]{2})", _byte_of, os.fsencode(escaped)))

@@ -218,7 +218,7 @@ def is_intact(root: Root, kind: str, digest: str) -> bool:
     """Whether a blob, or a tree's own listing, is here and has the right hash."""
     try:
         if kind == "tree":
-            _read_listing(root, digest)
+            read_listing(root, digest)
         else:
             check_blob(root, digest)
     except (DamageError, NotFoundError, InputError, OSError):
@@ -234,7 +234,8 @@ def is_copy(path: str, node: Node, thorough: bool) -> bool:
     return not thorough or hash_file(path) == node.hash
 
 
-def _read_listing(root: Root, digest: str) -> bytes:
+def read_listing(root: Root, digest: str) -> bytes:
+    """A tree's bytes, checked against its hash."""
     try:
         listing = read_small(root.object_path("trees", digest), trees.MAX_LISTING_BYTES)
     except FileNotFoundError:
@@ -246,7 +247,7 @@ def _read_listing(root: Root, digest: str) -> bytes:
 
 def read_tree(root: Root, digest: str) -> list[Node]:
     """The nodes directly inside a tree."""
-    listing = _read_listing(root, digest)
+    listing = read_listing(root, digest)
     try:
         return trees.decode(listing)
     except DamageError as error:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from json.encoder import encode_basestring_ascii as _quoted
 from typing import NamedTuple
@@ -15,6 +16,7 @@ MAX_DEPTH = 200
 MAX_ENTRIES = 10_000_000
 MAX_LISTING_BYTES = 256 << 20
 _HEADER = b'{"tree":1}\n'
+_SUBTREE = rb',"type":"tree","hash":"([0-9a-f]{64})"'
 
 
 class Node(NamedTuple):
@@ -70,6 +72,11 @@ def decode(listing: bytes) -> list[Node]:
     if not is_canonical or _repeats_a_name(nodes):
         raise DamageError("it is not a canonical listing of version 1")
     return nodes
+
+
+def subtrees_in(listing: bytes) -> list[str]:
+    """The hashes of the trees directly in a listing, which is neither parsed nor checked."""
+    return [digest.decode() for digest in re.findall(_SUBTREE, listing)]
 
 
 def _repeats_a_name(nodes: list[Node]) -> bool:

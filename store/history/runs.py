@@ -1,7 +1,7 @@
 """Which run a name or a ref belongs to, going by the store's records alone."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from runstow.store.core.root import Root
@@ -64,10 +64,19 @@ def taken_around(root: Root, path: str) -> Snapshot | None:
 
 def stored_runs(root: Root) -> list[StoredRun]:
     """All refs that are not removed, grouped by run."""
+    return by_run(heads_of(refs.each(root)))
+
+
+def heads_of(some: Iterable[Ref]) -> list[Move]:
+    """The newest tip of each ref that is not removed."""
     heads = []
-    for ref in refs.each(root):
+    for ref in some:
         tips = [tip for tip in ref.tips(despite_damage=True) if tip.hash]
         heads += tips[:1]
+    return heads
+
+
+def by_run(heads: list[Move]) -> list[StoredRun]:
     grouping = _Grouping(heads)
     runs: dict[str, StoredRun] = {}
     for head in heads:
@@ -78,6 +87,26 @@ def stored_runs(root: Root) -> list[StoredRun]:
     return sorted(runs.values(), key=lambda run: run.name)
 
 
+def may_start_a_run(head: Move) -> bool:
+    """Whether a head may bear on the run of others, or be in another run than its neighbours.
+
+    The rest of a folder's heads of one kind share a run, but for those in `run_boundaries`.
+    """
+    if "/" not in head.ref or head.ref != snapshots.run_name_of(head.ref):
+        return True
+    is_dataset = head.op == "agent" and head.kind == "tree"
+    return is_dataset or _is_series(head) or "snapshot" in head.record
+
+
+def run_boundaries(heads: list[Move]) -> set[str]:
+    """The names at which, going by these heads, one run ends and another may begin."""
+    grouping = _Grouping(heads)
+    boundaries = grouping.with_series | grouping.snapshots.keys()
+    for snapshot in grouping.snapshots.values():
+        boundaries.update(f"{snapshot.run}/{path}".rstrip("/") for path in snapshot.apart)
+    return boundaries
+
+
 class _Grouping:
     """Tells the run of each of `heads`."""
 
@@ -85,7 +114,7 @@ class _Grouping:
         found = [snapshot for snapshot in map(Snapshot.of, heads) if snapshot]
         found.sort(key=lambda snapshot: snapshot.time)
         self.snapshots = {snapshot.run: snapshot for snapshot in found}
-        self._with_series = {os.path.dirname(head.ref) for head in heads if _is_series(head)}
+        self.with_series = {os.path.dirname(head.ref) for head in heads if _is_series(head)}
 
     def run_of(self, head: Move) -> str:
         name = snapshots.run_name_of(head.ref)
@@ -99,7 +128,7 @@ class _Grouping:
             # A tag such as `gpt/best` may name a snapshot, and is no run.
             return max(covering, key=lambda each: (each.move.op == "agent", each.time)).run
 
-        with_series = (run for run, _ in around if run in self._with_series)
+        with_series = (run for run, _ in around if run in self.with_series)
         is_dataset = head.op == "agent" and head.kind == "tree"
         own_folder = name if is_dataset else os.path.dirname(name) or name
         return next(with_series, own_folder)

@@ -2,19 +2,20 @@
 
 import os
 import stat
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypedDict
 
 from runstow.store.core import objects, trees
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, NotFoundError
-from runstow.store.history import refs
+from runstow.store.history import refs, summaries
 from runstow.store.history.entry import Entry
 from runstow.store.history.refs import Ref
 from runstow.store.system.source import hash_file
 
 _MAX_PLACES_PER_HASH = 1000
+_PREFIX_DIGITS = 12
 
 
 class Holder(NamedTuple):
@@ -26,12 +27,51 @@ class Holder(NamedTuple):
     is_head: bool
 
 
+class _Contents(TypedDict):
+    """What the entries of a group of refs hold."""
+
+    prefixes: str  # the first digits of each hash
+    trees: list[str]
+
+
 def holders(root: Root, wanted: set[str]) -> Iterator[tuple[str, Holder]]:
-    """Each place where an entry has one of the hashes, with that hash."""
-    if not wanted:
-        return
-    tree_search = _TreeSearch(root, wanted)
-    for ref in refs.each(root, pins=True):
+    """Each place where an entry has one of the hashes, with that hash. It reads every log."""
+    if wanted:
+        yield from _holders_among(refs.each(root, pins=True), wanted, _TreeSearch(root, wanted))
+
+
+def holders_of(root: Root, digest: str) -> Iterator[Holder]:
+    """Like `holders` for one hash. It reads only the logs that may lead to it, or have changed."""
+    tree_search = _TreeSearch(root, {digest})
+    all_contents = summaries.Summaries(root, "contents", _contents_of)
+    candidates = []
+    for group in summaries.all_groups(root):
+        contents = all_contents.of(group)
+        is_named = digest[:_PREFIX_DIGITS] in contents["prefixes"]
+        if is_named or any(map(tree_search.places_in, contents["trees"])):
+            candidates += group.refs(root)
+    candidates.sort(key=lambda ref: ref.escaped)
+    for _, holder in _holders_among(candidates, {digest}, tree_search):
+        yield holder
+
+
+def _contents_of(group: list[Ref]) -> _Contents:
+    prefixes = set()
+    tree_hashes = set()
+    for ref in group:
+        for move in ref.moves():
+            if not move.hash:
+                continue
+            prefixes.add(move.hash[:_PREFIX_DIGITS])
+            if move.kind == "tree":
+                tree_hashes.add(move.hash)
+    return _Contents(prefixes=" ".join(prefixes), trees=list(tree_hashes))
+
+
+def _holders_among(
+    candidates: Iterable[Ref], wanted: set[str], tree_search: "_TreeSearch"
+) -> Iterator[tuple[str, Holder]]:
+    for ref in candidates:
         for index, move in enumerate(ref.moves()):
             if not move.hash:
                 continue
@@ -69,7 +109,10 @@ class _TreeSearch:
         if depth > trees.MAX_DEPTH:
             return []
         try:
-            nodes = objects.read_tree(self._root, tree)
+            listing = objects.read_listing(self._root, tree)
+            if not self._may_lead_to_wanted(listing, depth):
+                return []
+            nodes = trees.decode(listing)
         except (NotFoundError, DamageError):
             return []  # It has expired or was never fetched, or `verify` will report it.
         found = []
@@ -80,6 +123,12 @@ class _TreeSearch:
                 for digest, path in self.places_in(node.hash, depth + 1):
                     found.append((digest, f"{node.name}/{path}"))
         return found[: _MAX_PLACES_PER_HASH * len(self._wanted)]
+
+    def _may_lead_to_wanted(self, listing: bytes, depth: int) -> bool:
+        """Searching a listing's bytes for one hash is far quicker than parsing them."""
+        if len(self._wanted) > 1 or min(self._wanted).encode() in listing:
+            return True
+        return any(self.places_in(subtree, depth + 1) for subtree in trees.subtrees_in(listing))
 
 
 def identify(root: Root, path: str, depth: int = 0, *, follow_links: bool = False) -> Node:

@@ -4,9 +4,12 @@ import os
 from typing import TypedDict
 
 from runstow.store.core import objects
+from runstow.store.core.caches import Cache, is_settled
 from runstow.store.core.root import Root
-from runstow.store.history import refs
 from runstow.store.system import disk
+
+# A store with fewer has few objects.
+_MIN_CACHED_FOLDERS = 64
 
 
 class Space(TypedDict):
@@ -20,10 +23,10 @@ class Space(TypedDict):
     free_bytes: int
 
 
-def area_bytes(root: Root, area: str) -> int:
-    """The size of all objects in one of the store's folders, such as `pieces`."""
+def area_bytes(root: Root, area: str, prefix: str = "") -> int:
+    """The size of the objects in an area such as `pieces`, or in its subfolder `prefix`."""
     total = 0
-    for digest in objects.each(root, area):
+    for digest in objects.each(root, area, prefix):
         status = disk.lstat(root.object_path(area, digest))
         if status:
             total += status.st_size
@@ -34,11 +37,35 @@ def stored_bytes(root: Root) -> int:
     return sum(area_bytes(root, area) for area in (*objects.AREAS, "pieces"))
 
 
-def space(root: Root) -> Space:
-    entry_bytes = 0
-    for ref in refs.each(root, pins=True):
-        entry_bytes += sum(move.size or 0 for move in ref.moves() if not move.expired)
-    stored = stored_bytes(root)
+def _stored_bytes_from_cache(root: Root) -> int:
+    """Like `stored_bytes`. Objects only come and go, which moves the ctime of their folder."""
+    # By folder, its inode and ctime, and the size of its objects.
+    cache: Cache[dict[str, list[int]]] = Cache(root, "sizes")
+    earlier = cache.read() or {}
+    started = root.clock.now()
+    settled = {}
+    total = 0
+    for area in (*objects.AREAS, "pieces"):
+        for prefix in disk.list_names(root.at(area)):
+            folder = f"{area}/{prefix}"
+            try:
+                status = os.stat(root.at(folder))
+            except FileNotFoundError:
+                continue
+            inode, ctime_ns, size_bytes = earlier.get(folder, [0, 0, 0])
+            if (inode, ctime_ns) != (status.st_ino, status.st_ctime_ns):
+                size_bytes = area_bytes(root, area, prefix)
+            if is_settled(status.st_ctime_ns, started):
+                settled[folder] = [status.st_ino, status.st_ctime_ns, size_bytes]
+            total += size_bytes
+    if settled != earlier and len(settled) >= _MIN_CACHED_FOLDERS:
+        cache.write(settled)
+    return total
+
+
+def space(root: Root, entry_bytes: int) -> Space:
+    """`entry_bytes` is the size of all unexpired entries."""
+    stored = _stored_bytes_from_cache(root)
     filesystem = os.statvfs(root.path)
     return Space(
         stored_bytes=stored,

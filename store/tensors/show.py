@@ -47,7 +47,7 @@ def _record(root: Root, found: Found) -> dict[str, Any]:
     """The record of the entry that was named, or else of any that says where it came from."""
     if found.entry:
         return found.entry.record
-    for _, holder in search.holders(root, {found.node.hash}):
+    for holder in search.holders_of(root, found.node.hash):
         record = holder.entry.to_json()
         if record.get("from"):
             return record

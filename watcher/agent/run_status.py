@@ -1,5 +1,6 @@
 """The runs that `status` lists: those that were seen here, and those that only the store has."""
 
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,12 +8,11 @@ from typing import Any, Literal, TypedDict, cast
 
 from runstow.store.errors import RunstowError
 from runstow.store.repository import Move, Repository, StoredRun, checkpoint_names
-from runstow.store.system import disk
+from runstow.store.system import disk, holds
 from runstow.store.system.paths import upwards
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.agent import job_status
 from runstow.watcher.agent.job_status import JobDetails, JobState
-from runstow.watcher.recovery import liveness
 from runstow.watcher.recovery.dismissals import Dismissals, Subject
 from runstow.watcher.recovery.jobs import JobRecords
 from runstow.watcher.recovery.outcomes import Wait
@@ -56,18 +56,32 @@ class _Reports:
     snapshot: SnapshotReport | None = None
     directories: list[RunReport] = field(default_factory=list)
     job_seen: float = 0  # when its last job began or ended
+    is_held: bool = False  # by a job, which may also hold a folder above it
 
     @property
     def folders(self) -> set[str]:
         return {directory["path"] for directory in self.directories}
 
 
+def telling_heads(heads: list[Move]) -> list[Move]:
+    """Of some heads of one run, those that give it the same status as all of them would."""
+    telling = [max(heads, key=lambda head: head.time), *filter(_is_partial, heads)]
+    results = [head for head in heads if _is_result(head)]
+    if results:
+        telling.append(results[0])  # It tells where the run was.
+        telling.append(max(results, key=_recency))
+    return telling
+
+
 def runs_in(
-    repository: Repository, directories: list[RunReport], repairs: list[Repair]
+    repository: Repository,
+    stored_runs: list[StoredRun],
+    directories: list[RunReport],
+    repairs: list[Repair],
 ) -> list[RunStatus]:
-    """`repairs` are those that stand, newest first."""
+    """`stored_runs` need only their `telling_heads`. `repairs` are the standing, newest first."""
     reports = _reports_by_run(repository, directories)
-    stored_runs = repository.stored_runs()
+    _note_holds(reports)
     runs = [_seen_run(repository, path, each) for path, each in reports.items()]
     identities = {disk.identity_of(run["path"]) for run in runs} - {""}
     runs += _gone_runs(repository, stored_runs, identities)
@@ -90,15 +104,16 @@ def runs_in(
 def _reports_by_run(repository: Repository, directories: list[RunReport]) -> dict[str, _Reports]:
     reports = SnapshotReports(repository).all()
     by_path = {report["path"]: report for report in reports if os.path.isdir(report["path"])}
+    run_paths = [_run_around(directory["path"], by_path) for directory in directories]
+    with_directories = set(run_paths)
     by_run: dict[str, _Reports] = {}
     for path, report in by_path.items():
         is_eventful = report["scope"] != "folder" or report["attention"] or report["left_out"]
         if _run_around(path, by_path) != path:
             continue
-        if is_eventful or _is_a_run(repository, report["name"]):
+        if is_eventful or path in with_directories or _is_a_run(repository, report["name"]):
             by_run[path] = _Reports(report["name"], report)
-    for directory in directories:
-        path = _run_around(directory["path"], by_path)
+    for directory, path in zip(directories, run_paths, strict=True):
         snapshot = by_path.get(path)
         name = snapshot["name"] if snapshot else directory["name"]
         by_run.setdefault(path, _Reports(name, snapshot)).directories.append(directory)
@@ -158,15 +173,19 @@ def _seen_run(repository: Repository, path: str, reports: _Reports) -> RunStatus
     is_written = any(outcome["state"] == "running" for outcome in left)
     if run["attention"]:
         run["state"] = "attention"
-    elif is_written or _is_held(path, reports):
+    elif is_written or reports.is_held:
         run["state"] = "running"
     elif run["waiting"]:
         run["state"] = "waiting"
     return run
 
 
-def _is_held(path: str, reports: _Reports) -> bool:
-    return any(map(liveness.is_held, {path, *reports.folders}))
+def _note_holds(by_run: dict[str, _Reports]) -> None:
+    """Runs share the folders above them, which are asked about only once."""
+    is_held = functools.cache(holds.is_held)
+    for path, reports in by_run.items():
+        around = {above for folder in (path, *reports.folders) for above in upwards(folder)}
+        reports.is_held = any(map(is_held, around))
 
 
 def _add_job(
@@ -179,7 +198,7 @@ def _add_job(
     """A writer that no record has is a later job than the recorded ones."""
     summary = JobRecords(repository).summary_of(run["path"], run["written"])
     is_recorded_as_running = summary is not None and summary.state == "running"
-    if not is_recorded_as_running and (writer or _is_held(run["path"], reports)):
+    if not is_recorded_as_running and (writer or reports.is_held):
         run["job"] = "running"
         details = job_status.of_writer(writer) if writer else job_status.unknown()
     elif summary:
@@ -200,9 +219,14 @@ def _add_heads(runs: list[RunStatus], stored_runs: list[StoredRun]) -> None:
         own = heads.get(run["name"], [])
         run["stored"] = bool(own or run["newest"])
         for head in own:
-            if head.meta.get("partial") is True and isinstance(head.meta.get("rows"), int):
+            if _is_partial(head):
                 rows = {key: head.meta.get(key) for key in ("rows", "rows_expected")}
                 run["partial"].append({"ref": head.ref, **rows})
+
+
+def _is_partial(head: Move) -> bool:
+    meta = head.record["meta"]
+    return meta.get("partial") is True and isinstance(meta.get("rows"), int)
 
 
 def _add_findings(repository: Repository, run: RunStatus, left: list[Left]) -> None:
@@ -314,9 +338,13 @@ def _new_run(name: str, path: str, checked: float) -> RunStatus:
 
 def _set_entries(run: RunStatus, snapshot: Move | None, results: list[Move]) -> None:
     """The newest result is the last checkpoint, else the last artifact, else the snapshot."""
-    newest = max(results, key=lambda head: ("step" in head.meta, head.time), default=snapshot)
+    newest = max(results, key=_recency, default=snapshot)
     run["newest"] = _summary_of(newest)
     run["snapshot"] = _summary_of(snapshot)
+
+
+def _recency(result: Move) -> tuple[bool, str]:
+    return "step" in result.record["meta"], result.record["time"]
 
 
 def _summary_of(entry: Move | None) -> dict[str, Any] | None:

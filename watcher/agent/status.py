@@ -41,7 +41,8 @@ def status(repository: Repository) -> Status:
     repairs = _standing_repairs(repository, run_reports)
     agent_reports = AgentReports(repository).items()
     agents = [_agent(repository, name, dict(report)) for name, report in agent_reports]
-    runs = run_status.runs_in(repository, run_reports, repairs)
+    overview = repository.overview(run_status.telling_heads)
+    runs = run_status.runs_in(repository, overview.runs, run_reports, repairs)
     push = _push(repository)
     problems = _problems_of_agents(agents)
     problems += DisabledLayouts(repository).problems()
@@ -64,7 +65,7 @@ def status(repository: Repository) -> Status:
         "runs": runs,
         "repairs": len(repairs),
         "problems": problems,
-        "space": upkeep.space(),
+        "space": upkeep.space(overview.entry_bytes),
         "needs_attention": len(problems) + sum(len(run["attention"]) for run in runs),
         "dismissed": sum(len(run["dismissed"]) for run in runs),
     }
