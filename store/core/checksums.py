@@ -25,7 +25,7 @@ def encode(record: Record) -> bytes:
     return body + ending_for(body) + b"\n"
 
 
-def decode(line: bytes) -> Record | None:
+def decode(line: bytes, versions: tuple[int | str, ...] = (1,)) -> Record | None:
     """The record in a line that has no newline, or None if it is damaged."""
     line = line.rstrip(b"\r")
     if line[-_SUM_BYTES:] != ending_for(line[:-_SUM_BYTES]):
@@ -34,6 +34,6 @@ def decode(line: bytes) -> Record | None:
         record: Record = json.loads(line.decode())
     except (ValueError, RecursionError):
         return None
-    if record.get("v") != 1:
+    if record.get("v") not in versions:
         raise InputError(f"a log has a record of version {record.get('v')!r}; upgrade runstow")
     return record

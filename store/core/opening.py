@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from runstow.store.core import checksums, file_names, locking, reserve
+from runstow.store.core import checksums, features, file_names, locking, reserve
 from runstow.store.core.caches import Cache
 from runstow.store.core.root import FORMAT, HEADER, Root, is_store_id
 from runstow.store.errors import InputError
@@ -19,7 +19,7 @@ _FILES = ("reserve", "watches.json", "remote.json", "remotes.json", "dismissed.j
 _NAMES_INSIDE = {
     **dict.fromkeys(["blobs", "trees", "packs", "pieces"], "[0-9a-f]{2}"),
     **dict.fromkeys(["refs", "peers", "cache", "locks", "quarantine"], ".+"),
-    "repairs": r"[0-9a-f]{32}\.jsonl",
+    "repairs": r"([0-9a-f]{32}|feature-.+)\.jsonl",
     "views": "[0-9a-f]{64}.*",
     "tmp": "[0-9a-f]{16}",
 }
@@ -106,7 +106,8 @@ def _build(draft: Root) -> bool:
     for name in locking.MADE_AT_CREATION:
         os.close(disk.open_or_create(draft.at(f"locks/{name}"), draft.log_mode))
     reserve.refill(draft)
-    header = {"format": FORMAT, "id": draft.id, "features": [], "shared": draft.shared}
+    needed = features.noticed(draft)
+    header = {"format": FORMAT, "id": draft.id, "features": needed, "shared": draft.shared}
     temp = disk.temp_beside(draft.at(HEADER))
     with disk.new_file(temp) as sink:
         os.fchmod(sink.fd, draft.log_mode)

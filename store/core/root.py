@@ -10,6 +10,9 @@ from runstow.store.system.clock import SYSTEM_CLOCK, Clock
 from runstow.store.system.paths import is_within
 
 FORMAT = 1
+# The features that this version can read. `features` declares them.
+INTEGER_DIFFERENCES = "integer-differences"
+FEATURES = (INTEGER_DIFFERENCES,)
 HEADER = "store.json"
 GRACE_SECONDS = 86_400
 
@@ -82,8 +85,9 @@ class Root:
             ) from None
         except (ValueError, TypeError, KeyError, RecursionError):
             raise DamageError(f"{path} is damaged; docs/format.md says what it holds") from None
-        if number != FORMAT or features:
-            needs = f"features {features}" if number == FORMAT else f"format {number}"
+        unknown = [feature for feature in features if feature not in FEATURES]
+        if number != FORMAT or unknown:
+            needs = f"features {unknown}" if number == FORMAT else f"format {number}"
             raise InputError(f"the store at {self.path} needs {needs}; upgrade runstow")
         if not is_store_id(identity):
             raise DamageError(f"{path} has no valid id")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, cast
 
-from runstow.store.core import reserve
+from runstow.store.core import features, reserve
 from runstow.store.core.root import Root
 from runstow.store.history import records
 from runstow.store.history.records import BadLine
@@ -101,7 +101,7 @@ class Journal:
         return self._root.at(f"repairs/{path_key(folder)}.jsonl")
 
     def paths(self) -> list[str]:
-        names = sorted(disk.list_names(self._root.at("repairs")))
+        names = sorted(set(disk.list_names(self._root.at("repairs"))) - features.NOTICES)
         return [self._root.at(f"repairs/{name}") for name in names if name.endswith(".jsonl")]
 
     def begin(self, path: str, record: Begin) -> None:

@@ -72,6 +72,9 @@ def check_object(root: Root, area: str, digest: str) -> str | None:
     except (DamageError, NotFoundError, InputError, OSError) as error:
         if isinstance(error, OSError) and error.errno in _NOT_DAMAGE:
             raise
+        if isinstance(error, InputError):
+            # Since the store was opened, it may have got a feature that this version can't read.
+            root.read_header()
         if os.path.lexists(root.object_path(area, digest)):
             return _cause(error, area)
     return None

@@ -30,9 +30,9 @@ class Chains:
         self.bases[piece] = base
         self._dependents[base].add(piece)
 
-    def allows(self, piece: str, base: str) -> bool:
+    def allows(self, piece: str, base: str, most_bases: int) -> bool:
         """Whether `piece` can be a difference from `base`, with no circle or too long a chain."""
-        for _ in range(pieces.MAX_BASES - self._depth_of_dependents(piece)):
+        for _ in range(most_bases - self._depth_of_dependents(piece, most_bases)):
             if base == piece or base not in self.bases:
                 return False
             next_base = self.bases[base]
@@ -41,11 +41,11 @@ class Chains:
             base = next_base
         return False
 
-    def _depth_of_dependents(self, piece: str) -> int:
+    def _depth_of_dependents(self, piece: str, limit: int) -> int:
         """The length of the longest chain that leads to `piece`, counted up to the limit."""
         level = [piece]
-        for depth in range(pieces.MAX_BASES):
+        for depth in range(limit):
             level = [dependent for base in level for dependent in self._dependents.get(base, ())]
             if not level:
                 return depth
-        return pieces.MAX_BASES
+        return limit

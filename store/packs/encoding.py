@@ -8,10 +8,10 @@ from zlib_ng.zlib_ng import crc32
 
 from runstow.store.core import objects
 from runstow.store.core.batch import Batch
-from runstow.store.core.packed import pieces, planes, recipes
+from runstow.store.core.packed import differences, pieces, planes, recipes
 from runstow.store.core.packed.pieces import BLOCK_BYTES, Index
 from runstow.store.core.packed.reader import check_piece
-from runstow.store.core.root import Root
+from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.packs.cuts import Cut, Range, cuts_of
 from runstow.store.system import disk, threads
 from runstow.store.system.source import Source
@@ -52,11 +52,12 @@ def write_pieces(batch: Batch, source: Source, plans: list[PiecePlan]) -> Iterat
         temp = batch.temp()
         blocks = []
         with disk.new_file(temp, 0o600, batch.guard, sync=False) as sink:
-            for crc, frames in itertools.islice(encoded, pieces.block_count(plan.cut.size)):
-                plane_sizes = [sink.write(frame) for frame in frames]
-                blocks.append([crc, *plane_sizes])
+            for crc, parts in itertools.islice(encoded, pieces.block_count(plan.cut.size)):
+                part_sizes = [sink.write(part) for part in parts]
+                blocks.append([crc, *part_sizes])
             base = plan.base.piece if plan.base else None
-            index = Index(plan.piece, plan.cut.size, plan.cut.width, base, blocks)
+            feature = INTEGER_DIFFERENCES if base else None
+            index = Index(plan.piece, plan.cut.size, plan.cut.width, base, blocks, feature)
             sink.write(pieces.index_bytes(index))
             batch.finish(sink.fd, sink.size)
             sink.hurry()
@@ -64,7 +65,7 @@ def write_pieces(batch: Batch, source: Source, plans: list[PiecePlan]) -> Iterat
 
 
 def _encode_blocks(source: Source, plans: list[PiecePlan]) -> Iterator[tuple[int, list[bytes]]]:
-    """Each block's CRC and frames, in order. All cores work, across the borders of pieces."""
+    """Each block's CRC and parts, in order. All cores work, across the borders of pieces."""
 
     def encode(turn: list[tuple[PiecePlan, int]]) -> list[tuple[int, list[bytes]]]:
         results = []
@@ -85,8 +86,11 @@ def _turns(plans: list[PiecePlan]) -> Iterator[list[tuple[PiecePlan, int]]]:
 
 
 def _compress(data: bytes, start: int, cut: Cut, base: Base | None) -> list[bytes]:
-    base_data = base.cut.read(base.source, start, len(data)) if base else None
-    return planes.compress(data, base_data, cut.width)
+    values = planes.elements(data, cut.width)
+    if base is None:
+        return planes.compress_block(values)
+    base_data = base.cut.read(base.source, start, len(data))
+    return [differences.compress(values, planes.elements(base_data, cut.width))]
 
 
 def sample_ratio(cut: Cut, source: Source, base: Base | None = None) -> float:
@@ -97,7 +101,7 @@ def sample_ratio(cut: Cut, source: Source, base: Base | None = None) -> float:
     for start in range(0, cut.size, step)[:_SAMPLES]:
         data = cut.read(source, start, _SAMPLE_BYTES)
         plain_bytes += len(data)
-        packed_bytes += sum(len(frame) for frame in _compress(data, start, cut, base))
+        packed_bytes += sum(len(part) for part in _compress(data, start, cut, base))
     return packed_bytes / plain_bytes
 
 

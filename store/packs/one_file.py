@@ -3,13 +3,13 @@
 import functools
 from contextlib import closing
 
-from runstow.store.core import objects
+from runstow.store.core import features, objects
 from runstow.store.core.batch import Batch
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.packed.reader import PackedSource
-from runstow.store.core.root import Root
+from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.packs.chains import Chains
-from runstow.store.packs.cuts import Cut, StoredFile
+from runstow.store.packs.cuts import StoredFile
 from runstow.store.packs.encoding import Base, PiecePlan, WrittenPiece, sample_ratio, write_pieces
 from runstow.store.system import disk
 from runstow.store.system.source import digest_of
@@ -18,6 +18,11 @@ _LEAST_PROSPECT_BYTES = 64 << 10
 _PAYS_BELOW = 0.97
 _DIFFERENCE_PAYS_BELOW = 0.99
 _OVERHEAD_PER_PIECE_BYTES = 4096
+# A read decodes a piece and each of its bases, so these bound its cost. A small difference is
+# quick to apply, and saves the most, so it may make a chain longer than others may.
+_MOST_BASES = 5
+_MOST_BASES_IF_SMALL = 15
+_DIFFERENCE_IS_SMALL_BELOW = 0.3
 
 
 class FilePacker:
@@ -59,7 +64,7 @@ class FilePacker:
             if is_stored and (file.is_new or chains.bases[piece]):
                 continue
             base = bases.get((cut.name, cut.width, cut.size))
-            if base and chains.allows(piece, base.piece) and self._is_good_base(base, cut, file):
+            if base and self._is_good_base(base, PiecePlan(piece, cut), file):
                 plans[piece] = PiecePlan(piece, cut, base)
                 # The link is noted at once, so that the file's next link sees it.
                 chains.link(piece, base.piece)
@@ -67,12 +72,17 @@ class FilePacker:
                 plans[piece] = PiecePlan(piece, cut)
         return list(plans.values())
 
-    def _is_good_base(self, base: Base, cut: Cut, file: StoredFile) -> bool:
-        # Equal bytes may have been stored first as a tensor of another width.
-        if pieces.stored_index(self._root, base.piece).width != cut.width:
+    def _is_good_base(self, base: Base, plan: PiecePlan, file: StoredFile) -> bool:
+        if not self._chains.allows(plan.piece, base.piece, _MOST_BASES_IF_SMALL):
             return False
-        alone = sample_ratio(cut, file.source)
-        return sample_ratio(cut, file.source, base) < _DIFFERENCE_PAYS_BELOW * alone
+        # Equal bytes may have been stored first as a tensor of another width.
+        if pieces.stored_index(self._root, base.piece).width != plan.cut.width:
+            return False
+        share = sample_ratio(plan.cut, file.source, base) / sample_ratio(plan.cut, file.source)
+        if share < _DIFFERENCE_IS_SMALL_BELOW:
+            return True
+        is_short = self._chains.allows(plan.piece, base.piece, _MOST_BASES)
+        return is_short and share < _DIFFERENCE_PAYS_BELOW
 
     def _require_space(self, size_bytes: int) -> None:
         disk.require_space(self._root.path, size_bytes, self._margin_bytes)
@@ -103,6 +113,8 @@ class FilePacker:
                 self._read_back(recipe, staged)
             for piece in _pieces_relied_on(recipe, staged):
                 batch.count_on("pieces", piece)
+            if any(written.plan.base for written in staged):
+                features.declare(self._root, INTEGER_DIFFERENCES)
             batch.commit()
         return growth_bytes
 

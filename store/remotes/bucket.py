@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from runstow.store.core.batch import Batch
-from runstow.store.errors import NotFoundError, RemoteError
+from runstow.store.core.packed.pieces import Index
+from runstow.store.core.root import FEATURES
+from runstow.store.errors import InputError, NotFoundError, RemoteError
 from runstow.store.history.refs import Ref
 from runstow.store.remotes import logs
 from runstow.store.remotes.bucket_client import PART_BYTES, BucketClient, SilentServerError
@@ -41,6 +43,21 @@ class Bucket:
         # By folder, and then by hash.
         self._listed: dict[str, dict[str, _Forms]] = {}
         self._listing_locks: dict[str, threading.Lock] = {}
+        self._features = self._read_features()
+
+    def _read_features(self) -> set[str]:
+        """What the bucket's readers need. Refuses what this version can't read."""
+        listed = self._client.list_folder("features")
+        features = {path.removeprefix("features/") for path, _ in listed}
+        unknown = sorted(features.difference(FEATURES))
+        if unknown:
+            raise InputError(f"{self.name} needs features {unknown}; upgrade runstow")
+        return features
+
+    def _declare(self, feature: str) -> None:
+        if feature not in self._features:
+            self._client.put(f"features/{feature}", [], 0)
+            self._features.add(feature)
 
     def versions(self, prefix: str) -> Versions:
         start = f"logs/{readable_key(prefix)}"
@@ -174,7 +191,10 @@ class Bucket:
     def receiving(self) -> Iterator[Receiver]:
         yield self._receive
 
-    def _receive(self, area: str, digest: str, source: Source, base: str | None) -> None:
+    def _receive(self, area: str, digest: str, source: Source, index: Index | None) -> None:
+        if index and index.feature:
+            self._declare(index.feature)
+        base = index.base if index else None
         path = _object_path(area, digest, base)
         try:
             self._client.put(path, checked_blocks(area, digest, source), source.size)

@@ -166,15 +166,15 @@ class Copier:
         if digest in dependents or len(dependents) > _LONGEST_CHAIN:
             raise pieces.damaged(digest, "its bases form a circle")
         with self._source.open("pieces", digest) as source:
-            base = pieces.read_index(source, digest).base
-            if base:
-                self._copy_piece(base, (*dependents, digest))
+            index = pieces.read_index(source, digest)
+            if index.base:
+                self._copy_piece(index.base, (*dependents, digest))
             with self._piece_locks.setdefault(digest, threading.Lock()):
                 if self._target.has("pieces", digest):
                     return
                 progress.expect(source.size)
                 with self._target.receiving() as receive:
-                    receive("pieces", digest, source, base)
+                    receive("pieces", digest, source, index)
                 self._count(source.size)
 
     def _send_all(self, area: str, nodes: list[Node]) -> None:

@@ -7,13 +7,14 @@ from typing import Protocol
 from runstow.store.core import checksums, objects, trees
 from runstow.store.core.batch import Batch
 from runstow.store.core.packed import recipes
+from runstow.store.core.packed.pieces import Index
 from runstow.store.errors import DamageError
 from runstow.store.history.refs import Ref
 from runstow.store.remotes.keys import Versions
 from runstow.store.system.source import Source
 
-# Takes an area, a hash, the object's bytes, and for a piece, its base.
-Receiver = Callable[[str, str, Source, str | None], None]
+# Takes an area, a hash, the object's bytes, and for a piece, its index.
+Receiver = Callable[[str, str, Source, Index | None], None]
 
 
 class Endpoint(Protocol):

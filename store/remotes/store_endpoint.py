@@ -5,9 +5,10 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
-from runstow.store.core import locking, objects
+from runstow.store.core import features, locking, objects
 from runstow.store.core.batch import Batch
-from runstow.store.core.packed import recipes
+from runstow.store.core.packed import pieces, recipes
+from runstow.store.core.packed.pieces import Index
 from runstow.store.core.root import Root
 from runstow.store.errors import ConflictError, NotFoundError
 from runstow.store.history import records, refs
@@ -105,7 +106,7 @@ class StoreEndpoint:
             batch.commit()
 
     def _receive(
-        self, batch: Batch, area: str, digest: str, source: Source, _base: str | None
+        self, batch: Batch, area: str, digest: str, source: Source, _index: Index | None
     ) -> None:
         disk.require_space(self.root.path, source.size)
         temp = batch.temp()
@@ -135,8 +136,12 @@ class StoreEndpoint:
         from runstow.store.core.packed.reader import check_piece
 
         check_piece(self.root, digest, {digest: temp})
+        with open_file(temp) as file:
+            feature = pieces.read_index(file, digest).feature
         # Only a piece that is absent is added, and by one process, so that bases form no circle.
         with locking.lock(self.root, "pieces"):
             if not self.has("pieces", digest):
+                if feature:
+                    features.declare(self.root, feature)
                 batch.stage("pieces", digest, temp)
                 batch.commit()

@@ -20,6 +20,7 @@ from helpers import IS_LONG, put, read, write
 
 from runstow.store import RunstowError, Store
 from runstow.store.core import checksums, trees
+from runstow.store.core.packed import differences
 from runstow.store.producers import census_metadata, jsonl
 from runstow.store.system.source import open_file
 from runstow.store.tensors import show
@@ -258,3 +259,18 @@ def test_packs(in_memory, area):
 
     _fuzz([_without_sums(b'{"v":1' + record)], parse_with_right_sums)
     _fuzz([whole], parse)
+
+
+def test_blocks_of_differences():
+    base = np.random.default_rng(0).normal(size=9000).astype("f4").view("<u4")
+    versions = [base + (base % 999 == 0), base + 1]
+    samples = [differences.compress(values, base) for values in versions]
+
+    def parse(data):
+        try:
+            differences.apply(memoryview(data), base.copy())
+        except ValueError as error:
+            # The reader turns it into damage to the piece.
+            raise RunstowError from error
+
+    _fuzz(samples, parse)

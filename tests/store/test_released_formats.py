@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 
+import packed_stores
 from helpers import (
     TESTS,
     cli_json,
@@ -30,3 +31,13 @@ def test_the_store_of_format_1_opens_whole(store, run):
     )
     assert [repair["rule"] for repair in cli_json("repairs")] == ["log-tail"]
     assert store.tensor("weights@{1}", "w").shape == (20_000,)
+
+
+def test_the_store_with_both_kinds_of_difference_opens_whole(store):
+    packed_stores.copy_fixture(store.path)
+    assert packed_stores.versions_of_differences(store) == {1, packed_stores.FEATURE}
+    store.gc(grace=0)
+    assert store.verify().is_sound
+    for ref in packed_stores.HISTORIES:
+        packed_stores.assert_reads_back(store, ref)
+    assert cli_json("repairs") == []

@@ -1,29 +1,32 @@
 """A piece's file: compressed blocks, then an index. Its name is the hash of its plain bytes."""
 
+import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from runstow.store.core import checksums
 from runstow.store.core.names import is_hash
-from runstow.store.core.root import Root
+from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.errors import DamageError, FormatError, InputError, PieceDamageError
 from runstow.store.system.source import Source, open_file
 
 BLOCK_BYTES = 1 << 20
-# A read decodes the piece and each of its bases, so this bounds its cost.
-MAX_BASES = 5
 WIDTHS = (1, 2, 4, 8)
 # The file ends with the length of its index, in this many bytes.
 _TRAILER_BYTES = 8
+# Enough for a chain or two, whose pieces a reader opens again for every few blocks.
+_INDEXES_REMEMBERED = 32
 
 
-class Index(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Index:
     """What a piece holds, and where each block of it is.
 
     `width` is the bytes in an element, and so the planes in a block. `base` is the piece that this
     one is a difference from. For each block, `blocks` has the CRC-32 of its plain bytes, and then
-    each plane's stored size.
+    the stored size of each of its parts: the planes, or one part with all integer differences.
+    `feature` is what a reader needs for that. Without one, a difference is an XOR.
     """
 
     hash: str
@@ -31,16 +34,22 @@ class Index(NamedTuple):
     width: int
     base: str | None
     blocks: list[list[int]]
+    feature: str | None
+
+    @property
+    def is_xor(self) -> bool:
+        return bool(self.base) and not self.feature
 
     def crc(self, number: int) -> int:
         return self.blocks[number][0]
 
-    def plane_sizes(self, number: int) -> list[int]:
+    def part_sizes(self, number: int) -> list[int]:
         return self.blocks[number][1:]
 
+    @functools.cached_property
     def starts(self) -> list[int]:
         """The offset of each block in the file, and last the offset of the index."""
-        stored_sizes = [sum(plane_sizes) for _crc, *plane_sizes in self.blocks]
+        stored_sizes = [sum(part_sizes) for _crc, *part_sizes in self.blocks]
         return [0, *itertools.accumulate(stored_sizes)]
 
 
@@ -54,7 +63,10 @@ def damaged(digest: str, why: str) -> DamageError:
 
 def index_bytes(index: Index) -> bytes:
     """All of a piece's file that follows its blocks."""
-    line = checksums.encode(index._asdict())
+    record = dataclasses.asdict(index)
+    # As the record's version, the feature is named in the error of a reader that doesn't know it.
+    record["v"] = record.pop("feature") or 1
+    line = checksums.encode(record)
     return line + len(line).to_bytes(_TRAILER_BYTES, "little")
 
 
@@ -65,13 +77,22 @@ def read_index(source: Source, digest: str) -> Index:
         length = int.from_bytes(source.read(trailer_offset, _TRAILER_BYTES), "little")
         offset = trailer_offset - length
         line = source.read(offset, min(length, checksums.MAX_LINE_BYTES))
-        record = checksums.decode(line[:-1]) or {}
-        index = Index(*(record[key] for key in Index._fields))
-        is_sound = index.hash == digest and _is_well_formed(index) and index.starts()[-1] == offset
+        index = _parse_index(line)
+        is_sound = index.hash == digest and index.starts[-1] == offset
     except (FormatError, KeyError, TypeError):
         is_sound = False
     if not is_sound:
         raise damaged(digest, "its index is malformed")
+    return index
+
+
+@functools.lru_cache(_INDEXES_REMEMBERED)
+def _parse_index(line: bytes) -> Index:
+    record = checksums.decode(line[:-1], versions=(1, INTEGER_DIFFERENCES)) or {}
+    record["feature"] = None if record["v"] == 1 else record["v"]
+    index = Index(*(record[field.name] for field in dataclasses.fields(Index)))
+    if not _is_well_formed(index):
+        raise FormatError("the index is malformed")
     return index
 
 
@@ -85,9 +106,12 @@ def _is_well_formed(index: Index) -> bool:
         return False
     if len(index.blocks) != block_count(index.size):
         return False
-    if any(len(block) != 1 + index.width for block in index.blocks):
+    if index.feature and not index.base:
         return False
-    return all(sum(plane_sizes) <= 2 * BLOCK_BYTES for _crc, *plane_sizes in index.blocks)
+    part_count = 1 if index.feature else index.width
+    if any(len(block) != 1 + part_count for block in index.blocks):
+        return False
+    return all(sum(part_sizes) <= 2 * BLOCK_BYTES for _crc, *part_sizes in index.blocks)
 
 
 def stored_index(root: Root, digest: str) -> Index:

@@ -1,6 +1,7 @@
 """Byte planes: byte k of every element, side by side. Exponents compress; low mantissas don't."""
 
 import threading
+from collections.abc import Sequence
 
 import numpy as np
 import zstandard
@@ -27,14 +28,21 @@ class _Coders(threading.local):
 _coders = _Coders()
 
 
-def compress(data: bytes, base: bytes | None, width: int) -> list[bytes]:
-    """A zstd frame for each plane of `data`, or of its XOR with `base`."""
-    values = np.frombuffer(data, f"<u{width}")
-    if base is not None:
-        values = values ^ np.frombuffer(base, values.dtype)
-    if width == 1:
+def elements(data: bytes, width: int) -> np.ndarray:
+    """Bytes as unsigned little-endian integers, whatever they stand for."""
+    return np.frombuffer(data, f"<u{width}")
+
+
+def compress_block(values: np.ndarray) -> list[bytes]:
+    """The frames of a block that stands alone. Single bytes may be text, which has repeats."""
+    if values.itemsize == 1:
         return [_coders.for_bytes.compress(values.data)]
-    return [_coders.for_planes.compress(_plane(values, number).data) for number in range(width)]
+    return compress(values, values.itemsize)
+
+
+def compress(values: np.ndarray, count: int) -> list[bytes]:
+    """A zstd frame for each of the lowest `count` planes."""
+    return [_coders.for_planes.compress(_plane(values, number).data) for number in range(count)]
 
 
 def _plane(values: np.ndarray, number: int) -> np.ndarray:
@@ -44,27 +52,24 @@ def _plane(values: np.ndarray, number: int) -> np.ndarray:
     return values.astype(np.uint8)
 
 
-def expand(frame: disk.Bytes, size: int) -> np.ndarray:
-    """The plane in a frame. Raises ValueError unless it has exactly `size` bytes."""
+def expand(frames: Sequence[disk.Bytes], count: int, width: int) -> np.ndarray:
+    """`count` new elements from the frames of their lowest planes. Any higher planes are zero.
+
+    Raises ValueError unless each frame has exactly `count` bytes.
+    """
+    if not frames:
+        return np.zeros(count, f"<u{width}")
+    values = _expand_plane(frames[-1], count).astype(f"<u{width}")
+    for frame in reversed(frames[:-1]):
+        values <<= 8
+        values |= _expand_plane(frame, count)
+    return values
+
+
+def _expand_plane(frame: disk.Bytes, size: int) -> np.ndarray:
     try:
         if zstandard.frame_content_size(frame) != size:
-            raise ValueError
+            raise ValueError("a frame has the wrong size")
         return np.frombuffer(_coders.decoder.decompress(frame), np.uint8)
-    except zstandard.ZstdError:
-        raise ValueError from None
-
-
-def join(planes: list[np.ndarray]) -> bytes:
-    """The elements' bytes in their own order, from their planes, lowest first."""
-    while len(planes) > 1:
-        pairs = zip(planes[::2], planes[1::2], strict=True)
-        planes = [_join_pair(low, high) for low, high in pairs]
-    return planes[0].tobytes()
-
-
-def _join_pair(low: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """Elements of twice the width, from their two halves."""
-    both = high.astype(f"<u{2 * low.itemsize}")
-    both <<= 8 * low.itemsize
-    both |= low
-    return both
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from None

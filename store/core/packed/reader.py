@@ -6,14 +6,14 @@ This module loads numpy and zstd, so commands that must start fast import it onl
 import bisect
 import itertools
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Self
 
 import numpy as np
 from blake3 import blake3
 from zlib_ng.zlib_ng import crc32
 
-from runstow.store.core.packed import pieces, planes
+from runstow.store.core.packed import differences, pieces, planes
 from runstow.store.core.packed.pieces import BLOCK_BYTES, Index
 from runstow.store.core.packed.recipes import Recipe
 from runstow.store.core.root import Root
@@ -21,7 +21,7 @@ from runstow.store.errors import FormatError
 from runstow.store.system import progress, threads
 from runstow.store.system.source import FileSource, check_range, open_file
 
-# Stores that packed on their own and then exchanged pieces can exceed pieces.MAX_BASES.
+# Stores that packed on their own and then exchanged pieces can have chains that `pack` avoids.
 _MAX_CHAIN = 64
 _BLOCKS_PER_TURN = 8
 _RECENT_BLOCKS = 4
@@ -36,19 +36,36 @@ class _PieceFile(NamedTuple):
 
     source: FileSource
     piece_index: Index
-    starts: list[int]
 
-    def planes_of(self, number: int, plane_bytes: int) -> list[np.ndarray]:
-        """The planes of one block, as they are stored: plain, or as a difference."""
-        start = self.starts[number]
-        edges = itertools.accumulate(self.piece_index.plane_sizes(number), initial=0)
+    def values(self, number: int) -> np.ndarray:
+        """The elements of one block, if the piece has no base."""
+        with self._decoding(number) as stored:
+            return self._join_planes(number, stored)
+
+    def apply(self, number: int, values: np.ndarray) -> None:
+        """Turn the base's elements of one block into this piece's."""
+        with self._decoding(number) as stored:
+            if self.piece_index.is_xor:
+                values ^= self._join_planes(number, stored)
+            else:
+                differences.apply(stored, values)
+
+    @contextmanager
+    def _decoding(self, number: int) -> Iterator[memoryview]:
+        """A block as it is stored. A ValueError while it is decoded is damage to this piece."""
+        start, end = self.piece_index.starts[number : number + 2]
         try:
-            stored = memoryview(self.source.read(start, self.starts[number + 1] - start))
-            frames = [stored[begin:end] for begin, end in itertools.pairwise(edges)]
-            return [planes.expand(frame, plane_bytes) for frame in frames]
+            yield memoryview(self.source.read(start, end - start))
         except ValueError:
             why = f"its block {number} can't be decoded"
             raise pieces.damaged(self.piece_index.hash, why) from None
+
+    def _join_planes(self, number: int, stored: memoryview) -> np.ndarray:
+        index = self.piece_index
+        edges = itertools.accumulate(index.part_sizes(number), initial=0)
+        frames = [stored[begin:end] for begin, end in itertools.pairwise(edges)]
+        block_bytes = min(BLOCK_BYTES, index.size - number * BLOCK_BYTES)
+        return planes.expand(frames, block_bytes // index.width, index.width)
 
 
 class Piece(ExitStack):
@@ -75,8 +92,7 @@ class Piece(ExitStack):
             source = self.enter_context(open_file(path))
         except FileNotFoundError:
             raise pieces.damaged(digest, "it is missing") from None
-        index = pieces.read_index(source, digest)
-        return _PieceFile(source, index, index.starts())
+        return _PieceFile(source, pieces.read_index(source, digest))
 
     def _open_bases(self) -> list[_PieceFile]:
         bases = []
@@ -92,13 +108,11 @@ class Piece(ExitStack):
 
     def block(self, number: int) -> bytes:
         """The plain bytes of one block, checked against its CRC."""
-        block_bytes = min(BLOCK_BYTES, self.index.size - number * BLOCK_BYTES)
-        plane_bytes = block_bytes // self.index.width
-        total = self._own.planes_of(number, plane_bytes)
-        for base in self._bases:
-            pairs = zip(total, base.planes_of(number, plane_bytes), strict=True)
-            total = [one ^ other for one, other in pairs]
-        data = planes.join(total)
+        whole, *on_top = reversed([self._own, *self._bases])
+        values = whole.values(number)
+        for difference in on_top:
+            difference.apply(number, values)
+        data = values.tobytes()
         if crc32(data) != self.index.crc(number):
             raise pieces.damaged(self.index.hash, f"its block {number} fails its CRC")
         progress.advance()

@@ -1,0 +1,55 @@
+"""The fixture that has both encodings of a difference, and a look at a store's pieces.
+
+Its ref `xor` was packed by version 0.1. Its ref `integers` has a tensor for each layout of a block.
+"""
+
+import json
+import shutil
+
+from blake3 import blake3
+from helpers import TESTS, read
+
+FEATURE = "integer-differences"
+FIXTURE = TESTS / "fixtures" / FEATURE
+HISTORIES = json.loads((FIXTURE / "expected.json").read_text())
+
+
+def copy_fixture(path):
+    shutil.copytree(FIXTURE / "store", path)
+
+
+def make_store_of_version_0_1(store):
+    """The fixture as it was before it got the ref `integers`, and the feature."""
+    copy_fixture(store.path)
+    (store.path / "refs/integers.jsonl").unlink()
+    (store.path / f"repairs/feature-{FEATURE}.jsonl").unlink()
+    header = json.loads((store.path / "store.json").read_text()) | {"features": []}
+    (store.path / "store.json").write_text(json.dumps(header))
+    store.gc(grace=0)
+
+
+def assert_reads_back(store, ref):
+    found = [blake3(read(store, f"{ref}@{{{n}}}")).hexdigest() for n in range(3)]
+    assert found == HISTORIES[ref]
+
+
+def split_piece(path):
+    """The blocks of a piece's file, and its index."""
+    data = path.read_bytes()
+    start = len(data) - 8 - int.from_bytes(data[-8:], "little")
+    return data[:start], json.loads(data[start:-8])
+
+
+def versions_of_differences(store):
+    indexes = [split_piece(path)[1] for path in store.path.glob("pieces/*/*")]
+    return {index["v"] for index in indexes if index["base"]}
+
+
+def declared(store):
+    return json.loads((store.path / "store.json").read_text())["features"]
+
+
+def assert_declared_if_used(store):
+    if FEATURE in versions_of_differences(store):
+        assert declared(store) == [FEATURE]
+        assert (store.path / f"repairs/feature-{FEATURE}.jsonl").exists()
