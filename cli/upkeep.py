@@ -157,9 +157,10 @@ def pack(prefix: str, everything: bool, as_json: bool) -> None:
         result = options.store().pack(prefix, everything=everything)
     if as_json:
         output.json_lines([dataclasses.asdict(result)])
-    elif result.files:
+    elif result.files or result.bytes_before:
+        what = count(result.files, "file") if result.files else "older pieces again,"
         sizes = f"{show_size(result.bytes_before)} to {show_size(max(0, result.bytes_after))}"
-        output.line(f"packed {count(result.files, 'file')} from {sizes}")
+        output.line(f"packed {what} from {sizes}")
     elif everything:
         output.line("nothing to pack")
     else:

@@ -14,6 +14,7 @@ from runstow.store.history import refs
 from runstow.store.packs import unpaying
 from runstow.store.packs.cuts import StoredFile
 from runstow.store.packs.one_file import FilePacker
+from runstow.store.packs.recoding import Recoder
 from runstow.store.packs.series import LEAST_FILE_BYTES, Series, in_use
 from runstow.store.system import disk
 from runstow.store.system.paths import is_within
@@ -21,7 +22,10 @@ from runstow.store.system.paths import is_within
 
 @dataclass
 class Packed:
-    """What `pack` did: the files whose plain form it removed, and the space before and after."""
+    """What `pack` did: the files whose plain form it removed, and the space before and after.
+
+    The space includes that of old pieces that it has compressed again.
+    """
 
     files: int = 0
     bytes_before: int = 0
@@ -39,6 +43,7 @@ class Packer:
         self._everything = everything
         self._wait = wait
         self._file_packer = FilePacker(root, margin_bytes)
+        self._recoder = Recoder(root, margin_bytes)
         self._unpaying = unpaying.read(root)
         self._stay_plain: set[str] = set()
         self._packed_now: set[str] = set()
@@ -54,7 +59,16 @@ class Packer:
             for series in all_series:
                 self._pack_series(series)
             unpaying.write(root, self._unpaying)
+            self._recode({digest for series in all_series for digest in series})
         return self._result
+
+    def _recode(self, digests: set[str]) -> None:
+        recoder = self._recoder
+        recoder.run(digests)
+        result = self._result
+        result.bytes_before += recoder.bytes_before
+        result.bytes_after += recoder.bytes_after
+        result.problems = list(dict.fromkeys(result.problems + recoder.problems))
 
     def _is_packed(self, digest: str) -> bool:
         return self._root.has("packs", digest)

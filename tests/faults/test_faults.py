@@ -7,6 +7,7 @@ import shutil
 
 import faults
 import numpy as np
+import packed_stores
 import pytest
 from helpers import (
     IS_LONG,
@@ -152,6 +153,7 @@ def test_pack(scene):
         put(Store(), data, "r")
 
     def check(returned):
+        packed_stores.assert_declared_if_used(Store())
         for _ in range(2):
             assert [read(Store(), entry.hash) for entry in Store().log("r")] == snapshots[::-1]
             _assert_sound_and_tidy()
@@ -161,15 +163,30 @@ def test_pack(scene):
     scene(lambda: Store().pack(everything=True), check)
 
 
+def test_recoding_old_pieces(scene):
+    packed_stores.make_store_of_version_0_1(Store())
+
+    def check(returned):
+        packed_stores.assert_declared_if_used(Store())
+        packed_stores.assert_reads_back(Store(), "xor")
+        assert not Store().pack().problems
+        assert Store().verify().is_sound
+        assert packed_stores.versions_of_differences(Store()) == {packed_stores.FEATURE}
+        packed_stores.assert_declared_if_used(Store())
+
+    scene(lambda: Store().pack(), check)
+
+
 def test_pull(scene, in_memory):
     source = Store(in_memory / "source")
     for data in (snapshots := _snapshots(2)):
         write(in_memory / "tree/w.safetensors", data)
         source.put(in_memory / "tree", "r")
-    source.pack()
+    source.pack(everything=True)
     Store().init()
 
     def check(returned):
+        packed_stores.assert_declared_if_used(Store())
         assert Store().verify().is_sound
         assert not Store().pull(source.path).problems
         assert [read(Store(), f"r@{{{n}}}//w.safetensors") for n in (1, 0)] == snapshots

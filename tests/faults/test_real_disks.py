@@ -4,6 +4,7 @@ import os
 import shutil
 
 import faults
+import packed_stores
 import pytest
 import scenes
 from helpers import age, cli, contents, entries, left, put, read, recover, undo, write
@@ -104,10 +105,22 @@ def test_pack_and_gc_survive_a_power_cut(image):
         Store().gc(keep_last=2, grace=0)
 
     def check(_):
+        packed_stores.assert_declared_if_used(Store())
         assert Store().verify().is_sound
         assert [read(Store(), f"r@{{{n}}}") for n in (1, 0)] == snapshots[1:]
 
     faults.power_cuts(image, lambda: [put(Store(), data, "r") for data in snapshots], work, check)
+
+
+def test_recoding_survives_a_power_cut(image):
+    def check(_):
+        packed_stores.assert_declared_if_used(Store())
+        packed_stores.assert_reads_back(Store(), "xor")
+
+    def prepare():
+        packed_stores.make_store_of_version_0_1(Store())
+
+    faults.power_cuts(image, prepare, lambda: Store().pack(), check)
 
 
 def test_on_a_full_disk_nothing_is_lost_and_gc_works(image):
