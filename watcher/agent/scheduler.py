@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import logging
+import math
 import os
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from runstow.store.repository import Repository
 from runstow.store.system.paths import is_within, upwards
+from runstow.watcher.agent.agenda import Agenda
 from runstow.watcher.agent.copying import CopyQueue
 from runstow.watcher.agent.directory_state import DirectoryState, log_work_done
 from runstow.watcher.agent.events import Hints
@@ -76,6 +78,7 @@ class Scheduler:
         self._hints = self._new_hints()
 
         self._known: dict[str, DirectoryState] = {}
+        self._agenda = Agenda()  # their `next_listing`; see `_schedule`
         self._paused_walks: dict[str, _Walk] = {}  # by where they started
         # The directories that have something to store. The backlog has, in order, those of them
         # that found the queue full. Their listings were dropped, so they need another look.
@@ -115,8 +118,17 @@ class Scheduler:
         if self._scan and not self._scan_waits_for_copier():
             return now
         scan_due = self._copies.quick_until if self._scan else self._next_scan
-        listings = [state.next_listing for state in self._known.values()]
-        return min(now + _CHECK_EVENTS_SECONDS, scan_due, *listings)
+        return min(now + _CHECK_EVENTS_SECONDS, scan_due, self._agenda.earliest())
+
+    def _schedule(self, path: str) -> None:
+        """This must follow each change to the times of a directory's state."""
+        state = self._known.get(path)
+        self._agenda.put(path, state.next_listing if state else math.inf)
+
+    def _hint(self, path: str) -> None:
+        if path in self._known:
+            self._known[path].is_hinted = True
+            self._schedule(path)
 
     def _new_hints(self) -> Hints:
         return Hints(self.watch.path, self._repository.path, self._clock, self._wake, self._search)
@@ -148,8 +160,7 @@ class Scheduler:
         for folder in self._hints.take():
             while folder not in self._known and is_within(os.path.dirname(folder), self.watch.path):
                 folder = os.path.dirname(folder)
-            if folder in self._known:
-                self._known[folder].is_hinted = True
+            self._hint(folder)
 
     def _take_job_ends(self) -> None:
         """Repairs that have waited may be due now, and a snapshot is."""
@@ -162,6 +173,7 @@ class Scheduler:
                 if path == around or is_within(path, run_path):
                     state.due = 0
                     state.not_before = 0
+                    self._schedule(path)
 
     def _collect_copies(self) -> None:
         for path, outcomes in self._copies.collect(self.watch.path).items():
@@ -177,12 +189,12 @@ class Scheduler:
 
     def _visit_due_directories(self) -> None:
         paused = list(self._paused_walks.items())
-        now = self._clock.monotonic()
-        for path in [path for path, state in self._known.items() if state.next_listing <= now]:
+        for path in self._agenda.take_due(self._clock.monotonic()):
             self._start_walk(path)
         for path, walk in paused:
             if self._advance(walk):
                 del self._paused_walks[path]
+                self._schedule(path)
 
     def _start_walk(self, path: str) -> None:
         if path not in self._known or path in self._paused_walks:
@@ -271,12 +283,12 @@ class Scheduler:
             self._tend_unless_copying(recovery, found, state)
         pause_seconds = max(_LEAST_PAUSE_SECONDS, cpu_seconds * _LISTINGS_PER_LOOK / _BUSY_SHARE)
         state.not_before = self._clock.monotonic() + pause_seconds
+        self._schedule(found.path)
 
     def _add(self, path: str) -> DirectoryState:
         # What a new directory holds may make it part of its parent's run.
-        parent = self._known.get(os.path.dirname(path))
-        if parent and self._scan_ended is not None:
-            parent.is_hinted = True
+        if self._scan_ended is not None:
+            self._hint(os.path.dirname(path))
         self._known[path] = DirectoryState(path)
         return self._known[path]
 
@@ -332,12 +344,14 @@ class Scheduler:
         self._known[path].note_storing(outcomes_of_storing, self._clock.monotonic())
         self._notifier.note_findings(self.watch, path, self._known[path].troubles)
         self._store_nothing_more(path)
+        self._schedule(path)
 
     def _forget(self, path: str) -> None:
         if self._known.pop(path, None):
             self._snapshot_timer.forget(path)
             self._notifier.forget(path)
             self._store_nothing_more(path)
+            self._schedule(path)
 
     def _store_nothing_more(self, path: str) -> None:
         self._copies.withdraw(path)

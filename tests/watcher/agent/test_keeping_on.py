@@ -131,6 +131,7 @@ def test_setting_the_clock_neither_ends_nor_lengthens_a_wait(scheduler, run, clo
     wait_for(lambda: scheduler.step() and "Waiting" in cli("status").out)
     clock.wall += seconds
     scheduler._known[str(run)].due = 1
+    scheduler._schedule(str(run))
     clock.steady += 9000
     scheduler.step()
     assert (run / "checkpoint-10").exists()
