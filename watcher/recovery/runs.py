@@ -1,18 +1,24 @@
 """Which run a directory is part of. It goes by names, so it reads no file."""
 
+import functools
 import os
+import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from runstow.store.repository import Repository, Scope, checkpoint_names
 from runstow.store.system import disk, holds
 from runstow.store.system.paths import is_within, upwards
+from runstow.store.system.versions import FileVersion
 from runstow.watcher.layouts import roles
 from runstow.watcher.settings import Watch
 
 # A sweep has thousands of numbered folders. If they are checkpoints, the highest few show it.
 _NUMBERED_FOLDERS_TO_LIST = 3
 _REMEMBER_SECONDS = 2
+_REMEMBERED_FOLDERS = 1000
+# On some filesystems, a second change within this time may leave a folder's times as they are.
+_COARSEST_TIME_NS = 2 * 10**9
 
 
 class Run(NamedTuple):
@@ -88,39 +94,72 @@ def _is_step_folder(path: str) -> bool:
     return checkpoint_names.step_of_folder(name, os.path.basename(parent), file_names) is not None
 
 
+class _Signs(NamedTuple):
+    """What the names in a directory say of whether it is a run."""
+
+    is_run: bool
+    # Else these folders in it must be looked into.
+    highest_numbered: tuple[str, ...] = ()
+    parts: tuple[str, ...] = ()
+
+
 def _shows_a_run(path: str) -> bool:
     """Whether a directory has checkpoints, a census or a dataset."""
+    try:
+        signs = _signs_in(path)
+    except OSError:  # The walk meets the same error, and reports it.
+        return False
+    if signs.is_run:
+        return True
+    if any(_is_step_folder(f"{path}/{name}") for name in signs.highest_numbered):
+        return True
+    return any(_has_checkpoints(f"{path}/{name}") for name in signs.parts)
+
+
+def _signs_in(path: str) -> _Signs:
+    """A folder of 5,000 runs is asked about for each of them, so it is listed once per version."""
+    version = FileVersion.of(os.stat(path))
+    # The kernel dates changes by the system's own clock.
+    if time.time_ns() - version.ctime_ns < _COARSEST_TIME_NS:
+        return _read_signs(path)
+    return _signs_of_version(path, version)
+
+
+@functools.lru_cache(_REMEMBERED_FOLDERS)
+def _signs_of_version(path: str, _version: FileVersion) -> _Signs:
+    return _read_signs(path)
+
+
+def _read_signs(path: str) -> _Signs:
     files, folders = _files_and_folders(path)
     if roles.has_census_or_dataset([*files, *folders]):
-        return True
+        return _Signs(is_run=True)
     if any(map(checkpoint_names.is_surely_checkpoint_file, files)):
-        return True
-    if _has_step_folders(path, folders):
-        return True
-    parts = [name for name in folders if roles.is_part_of_a_run(name)]
-    return any(_has_checkpoints(f"{path}/{name}") for name in parts)
+        return _Signs(is_run=True)
+    own_name = os.path.basename(path)
+    if any(checkpoint_names.step_of_folder(name, own_name, ()) is not None for name in folders):
+        return _Signs(is_run=True)
+    numbered = [name for name in folders if name[-1].isdigit()]
+    numbered.sort(key=lambda name: (len(name), name))
+    return _Signs(
+        is_run=False,
+        highest_numbered=tuple(numbered[-_NUMBERED_FOLDERS_TO_LIST:]),
+        parts=tuple(filter(roles.is_part_of_a_run, folders)),
+    )
 
 
 def _has_checkpoints(part: str) -> bool:
-    files, _ = _files_and_folders(part)
+    try:
+        files, _ = _files_and_folders(part)
+    except OSError:
+        return False
     return any(map(checkpoint_names.is_checkpoint_file, files)) or _shows_a_run(part)
-
-
-def _has_step_folders(path: str, folders: list[str]) -> bool:
-    parent_name = os.path.basename(path)
-    if any(checkpoint_names.step_of_folder(name, parent_name, ()) is not None for name in folders):
-        return True
-    numbered = [name for name in folders if name[-1].isdigit()]
-    numbered.sort(key=lambda name: (len(name), name))
-    highest = numbered[-_NUMBERED_FOLDERS_TO_LIST:]
-    return any(_is_step_folder(f"{path}/{name}") for name in highest)
 
 
 def _files_and_folders(path: str) -> tuple[list[str], list[str]]:
     files: list[str] = []
     folders: list[str] = []
-    # The walk meets the same error, and reports it.
-    with suppress(OSError), os.scandir(path) as entries:
+    with os.scandir(path) as entries:
         for entry in entries:
             names = folders if entry.is_dir(follow_symlinks=False) else files
             names.append(entry.name)

@@ -1,8 +1,11 @@
 """Where the lines between runs fall."""
 
+import os
+
 import pytest
 from helpers import repository, write
 
+from runstow.watcher.recovery import runs
 from runstow.watcher.recovery.runs import Runs
 from runstow.watcher.settings import Watch
 
@@ -32,5 +35,20 @@ def test_the_run_around_a_folder(run, files, folder, wanted):
 
 def test_a_jobs_directory_is_one_run_whatever_is_in_it(run):
     write(run / "job/fold_1/ckpt.pt", "x")
-    runs = Runs(repository(), Watch("w", str(run)), str(run / "job"))
-    assert runs.around(str(run / "job/fold_1")) == (str(run / "job"), "w/job", "job")
+    of_job = Runs(repository(), Watch("w", str(run)), str(run / "job"))
+    assert of_job.around(str(run / "job/fold_1")) == (str(run / "job"), "w/job", "job")
+
+
+def test_a_folder_of_runs_is_listed_again_only_once_it_has_changed(run, monkeypatch):
+    def run_around_logs():
+        return Runs(repository(), Watch("w", str(run)), "").around(str(run / "logs")).path
+
+    write(run / "logs/x", "x")
+    os.utime(run, (0, 0))  # so that a change in the same tick shows
+    monkeypatch.setattr(runs, "_COARSEST_TIME_NS", 0)
+    assert run_around_logs() == str(run / "logs")
+    with monkeypatch.context() as patches:
+        patches.delattr(runs, "_files_and_folders")
+        assert run_around_logs() == str(run / "logs")
+    write(run / "ckpt.pt", "x")
+    assert run_around_logs() == str(run)
