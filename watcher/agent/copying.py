@@ -1,6 +1,7 @@
 """The hand-over between the worker that repairs directories and the one that copies from them."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -24,6 +25,13 @@ class _Copy(NamedTuple):
     visit: Visit
 
 
+class Copied(NamedTuple):
+    """What storing a visit has given, and what it has cost."""
+
+    outcomes: list[Outcome]
+    cpu_seconds: float
+
+
 class CopyQueue:
     """The visits that wait for the copier, in order. It keeps the two workers out of one folder.
 
@@ -43,7 +51,7 @@ class CopyQueue:
         # Each of these is by the path of the directory.
         self._waiting: dict[str, _Copy] = {}
         self._copiers_folders: dict[str, set[str]] = {}  # kept until its outcomes are collected
-        self._outcomes: dict[str, list[Outcome]] = {}
+        self._copied: dict[str, Copied] = {}
         self._lookers_folders: set[str] = set()
 
     def room(self) -> int:
@@ -57,7 +65,7 @@ class CopyQueue:
     def is_idle(self) -> bool:
         """Whether a visit would be copied at once."""
         with self._lock:
-            return not self._waiting and len(self._copiers_folders) == len(self._outcomes)
+            return not self._waiting and len(self._copiers_folders) == len(self._copied)
 
     @contextmanager
     def reserving(self, folders: set[str]) -> Iterator[bool]:
@@ -90,13 +98,13 @@ class CopyQueue:
         with self._lock:
             self._waiting.pop(path, None)
 
-    def collect(self, top: str) -> dict[str, list[Outcome]]:
+    def collect(self, top: str) -> dict[str, Copied]:
         """The outcomes of the copies that have ended, for the directories at or below `top`."""
         collected = {}
         with self._lock:
-            for path in list(self._outcomes):
+            for path in list(self._copied):
                 if is_within(path, top):
-                    collected[path] = self._outcomes.pop(path)
+                    collected[path] = self._copied.pop(path)
                     del self._copiers_folders[path]
         return collected
 
@@ -113,6 +121,7 @@ class CopyQueue:
             recovery, visit = self._waiting.pop(path)
             self._copiers_folders[path] = _folders_of(visit)
             self.quick_until = self._clock.monotonic() + _QUICK_COPY_SECONDS
+        started_cpu = time.thread_time()
         number_from_repair = len(visit.outcomes)
         try:
             recovery.store(visit)
@@ -122,7 +131,7 @@ class CopyQueue:
             log_work_done(outcomes)
         recovery.report(visit)
         with self._lock:
-            self._outcomes[path] = outcomes
+            self._copied[path] = Copied(outcomes, time.thread_time() - started_cpu)
         self._on_copied({outcome.ref for outcome in visit.outcomes if outcome.ref})
 
     def _first_ready(self) -> str | None:

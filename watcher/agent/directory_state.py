@@ -14,6 +14,12 @@ log = logging.getLogger("runstow")
 
 _LONGEST_BACKOFF_SECONDS = 900
 _MAX_DOUBLINGS = 10
+# Visits to a busy directory may take this share of one core.
+BUSY_SHARE = 0.02
+_LEAST_PAUSE_SECONDS = 0.25
+# What a visit costs beyond this many listings went into new content, such as checking a
+# checkpoint. A pause for that would let the job rotate its next checkpoints away unseen.
+_MOST_LISTINGS_COUNTED = 8
 
 
 def log_work_done(outcomes: list[Outcome]) -> None:
@@ -41,15 +47,16 @@ class DirectoryState:
     due: float = math.inf  # when to look again, even if nothing changes
     is_hinted: bool = False  # an event says that it may have changed
     not_before: float = 0  # keeps a busy directory within its share of the CPU
+    repair_due: float = math.inf  # when a finding's wait ends, which no pause puts off
+    countable_seconds: float = 0  # how much more of this visit's CPU time may lengthen the pause
     needed_attention: str = ""  # its path, or its run's if the trouble was with a snapshot
     repairing: Stage = field(default_factory=Stage)
     storing: Stage = field(default_factory=Stage)
 
     @property
     def next_listing(self) -> float:
-        if self.is_hinted:
-            return self.not_before
-        return max(self.not_before, self.due)
+        paced = self.not_before if self.is_hinted else max(self.not_before, self.due)
+        return min(paced, self.repair_due)
 
     @property
     def troubles(self) -> tuple[Outcome, ...]:
@@ -57,9 +64,28 @@ class DirectoryState:
         repairing, storing = self.repairing, self.storing
         return repairing.troubles + repairing.undecided + storing.troubles + storing.undecided
 
+    def pause_after_look(self, listing_seconds: float, look_seconds: float, now: float) -> None:
+        """Start the pause before the next listing. Both costs are CPU time."""
+        self.countable_seconds = _MOST_LISTINGS_COUNTED * listing_seconds
+        self.not_before = now
+        self.lengthen_pause(listing_seconds + look_seconds)
+        self.not_before = max(self.not_before, now + _LEAST_PAUSE_SECONDS)
+
+    def lengthen_pause(self, cpu_seconds: float) -> None:
+        counted_seconds = min(cpu_seconds, self.countable_seconds)
+        self.countable_seconds -= counted_seconds
+        self.not_before += counted_seconds / BUSY_SHARE
+
+    def put_off(self, until: float) -> None:
+        """The directory could not be looked at, and is to be then."""
+        self.due = until
+        self.repair_due = math.inf
+
     def note_repair(self, outcomes: list[Outcome], now: float) -> None:
         """Begin a visit, with the outcomes of looking and repairing."""
         self.due = math.inf
+        waits = [outcome.look_again_in for outcome in outcomes if outcome.wait]
+        self.repair_due = now + min(filter(None, waits), default=math.inf)
         self._note(self.repairing, outcomes, now)
 
     def note_storing(self, outcomes: list[Outcome], now: float) -> None:

@@ -13,7 +13,7 @@ from runstow.store.repository import Repository
 from runstow.store.system.paths import is_within, upwards
 from runstow.watcher.agent.agenda import Agenda
 from runstow.watcher.agent.copying import CopyQueue
-from runstow.watcher.agent.directory_state import DirectoryState, log_work_done
+from runstow.watcher.agent.directory_state import BUSY_SHARE, DirectoryState, log_work_done
 from runstow.watcher.agent.events import Hints
 from runstow.watcher.agent.notifier import Notifier
 from runstow.watcher.agent.writer_search import WriterSearch
@@ -26,11 +26,8 @@ from runstow.watcher.settings import Mode, Watch
 
 log = logging.getLogger("runstow")
 
-# Looking may take these shares of one core: in a busy directory, and for scans that find nothing.
-_BUSY_SHARE = 0.02
+# Scans that find nothing may take this share of one core.
 _IDLE_SHARE = 0.005
-_LISTINGS_PER_LOOK = 3  # what a look costs, roughly; storing is not counted
-_LEAST_PAUSE_SECONDS = 0.25
 _LEAST_SECONDS_BETWEEN_SCANS = 1
 # A walk pauses after this long, so that a large tree doesn't hold up the other directories.
 _SLICE_SECONDS = 0.1
@@ -176,9 +173,10 @@ class Scheduler:
                     self._schedule(path)
 
     def _collect_copies(self) -> None:
-        for path, outcomes in self._copies.collect(self.watch.path).items():
+        for path, copied in self._copies.collect(self.watch.path).items():
             if path in self._known:
-                self._end_visit(path, outcomes)
+                self._known[path].lengthen_pause(copied.cpu_seconds)
+                self._end_visit(path, copied.outcomes)
 
     def _visit_backlog(self) -> None:
         for path in list(itertools.islice(self._backlog, self._copies.room())):
@@ -261,7 +259,7 @@ class Scheduler:
         self._scan_ended = self._clock.now()
         now = self._clock.monotonic()
         self._next_scan = now + max(self._scan_every, cost_seconds / _IDLE_SHARE)
-        self._scan_not_before = now + max(_LEAST_SECONDS_BETWEEN_SCANS, cost_seconds / _BUSY_SHARE)
+        self._scan_not_before = now + max(_LEAST_SECONDS_BETWEEN_SCANS, cost_seconds / BUSY_SHARE)
 
     def _new_pass(self) -> Pass:
         return Pass(
@@ -274,6 +272,7 @@ class Scheduler:
 
     def _visit(self, recovery: Pass, found: RunDirectory | Outcome, cpu_seconds: float) -> None:
         """Deal with a directory, or with its error. Listing it took `cpu_seconds`."""
+        started_cpu = time.thread_time()
         self._seen_during_scan.add(found.path)
         state = self._known.get(found.path) or self._add(found.path)
         if isinstance(found, Outcome):
@@ -281,8 +280,8 @@ class Scheduler:
             self._end_visit(found.path, [])
         elif found.fingerprint != state.fingerprint or state.due <= self._clock.monotonic():
             self._tend_unless_copying(recovery, found, state)
-        pause_seconds = max(_LEAST_PAUSE_SECONDS, cpu_seconds * _LISTINGS_PER_LOOK / _BUSY_SHARE)
-        state.not_before = self._clock.monotonic() + pause_seconds
+        look_seconds = time.thread_time() - started_cpu
+        state.pause_after_look(cpu_seconds, look_seconds, self._clock.monotonic())
         self._schedule(found.path)
 
     def _add(self, path: str) -> DirectoryState:
@@ -298,7 +297,7 @@ class Scheduler:
         folders = {folder.path for folder in directory.view.folders}
         with self._copies.reserving(folders) as is_free:
             if not is_free:
-                state.due = self._clock.monotonic() + _RETRY_WHILE_COPYING_SECONDS
+                state.put_off(self._clock.monotonic() + _RETRY_WHILE_COPYING_SECONDS)
                 return
             for claimed in folders - {directory.path}:
                 self._forget(claimed)
