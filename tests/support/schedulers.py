@@ -21,7 +21,7 @@ class SteppedScheduler(Scheduler):
     def step(self):
         while True:
             due = super().step()
-            if self.is_copying and self.copies.has_ready():
+            if self.is_copying and self.copies.due() <= self._clock.monotonic():
                 self.copies.copy_next()
             elif not self._scan and not self._paused_walks:
                 return due

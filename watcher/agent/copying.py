@@ -1,5 +1,10 @@
-"""The hand-over between the worker that repairs directories and the one that copies from them."""
+"""The hand-over between the worker that repairs directories and those that copy from them.
 
+Visits are stored one at a time and in order, which is best for the disk. But one that has waited
+for a second goes beside the others if it is small, so that no checkpoint waits for a long copy.
+"""
+
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,12 +15,15 @@ from runstow.store.system.clock import Clock
 from runstow.store.system.paths import is_within
 from runstow.watcher.agent.directory_state import log_work_done
 from runstow.watcher.recovery.outcomes import Outcome
-from runstow.watcher.recovery.passes import Pass, Visit
+from runstow.watcher.recovery.passes import Pass, Unstored, Visit
 
 # Each waiting visit holds its directory's listing in memory.
 MAX_WAITING = 32
 # A copy that takes longer is a slow one, which nothing waits for.
 _QUICK_COPY_SECONDS = 1
+# A visit is small up to this size, and also at this share of each copy that is under way.
+_SMALL_BYTES = 10**9
+_SMALL_SHARE = 1 / 4
 
 
 class _Copy(NamedTuple):
@@ -23,6 +31,9 @@ class _Copy(NamedTuple):
 
     recovery: Pass
     visit: Visit
+    unstored: Unstored
+    folders: set[str]
+    waiting_since: float  # on the monotonic clock
 
 
 class Copied(NamedTuple):
@@ -33,9 +44,9 @@ class Copied(NamedTuple):
 
 
 class CopyQueue:
-    """The visits that wait for the copier, in order. It keeps the two workers out of one folder.
+    """The visits that wait for a copier. It lets one worker into a folder, and one copier a run.
 
-    The copier calls `copy_next`, the loop `has_ready`, and the looker all the rest. `on_ready` is
+    The copiers call `copy_next`, the loop `due`, and the looker all the rest. `on_ready` is
     called when there may be a visit to take, and `on_copied` after each, with the refs it moved.
     """
 
@@ -50,26 +61,27 @@ class CopyQueue:
         self._lock = threading.Lock()
         # Each of these is by the path of the directory.
         self._waiting: dict[str, _Copy] = {}
+        self._under_way: dict[str, _Copy] = {}
         self._copiers_folders: dict[str, set[str]] = {}  # kept until its outcomes are collected
         self._copied: dict[str, Copied] = {}
         self._lookers_folders: set[str] = set()
 
     def room(self) -> int:
-        """How many more visits may wait."""
-        return MAX_WAITING - len(self._waiting)
+        """How many more visits of any size may wait."""
+        return max(0, MAX_WAITING - len(self._waiting))
 
     def is_moving(self) -> bool:
-        """Whether the copier has taken a visit just now."""
+        """Whether a copier has taken a visit just now."""
         return self._clock.monotonic() < self.quick_until
 
     def is_idle(self) -> bool:
         """Whether a visit would be copied at once."""
         with self._lock:
-            return not self._waiting and len(self._copiers_folders) == len(self._copied)
+            return not (self._waiting or self._under_way)
 
     @contextmanager
     def reserving(self, folders: set[str]) -> Iterator[bool]:
-        """Keep the copier out of these folders. Yields False if it is in one of them already."""
+        """Keep the copiers out of these folders. Yields False if one is in them already."""
         with self._lock:
             is_free = all(map(folders.isdisjoint, self._copiers_folders.values()))
             self._lookers_folders = folders
@@ -81,17 +93,27 @@ class CopyQueue:
             if self._waiting:
                 self._on_ready()
 
-    def offer(self, recovery: Pass, visit: Visit) -> bool:
+    def offer(self, recovery: Pass, visit: Visit, unstored: Unstored) -> bool:
         """Queue a visit of a reserved directory, or return False if there is no room.
 
         It takes the place of the directory's earlier visit, so that a busy one gets its turn too.
         """
         path = visit.directory.path
+        folders = {folder.path for folder in visit.directory.view.folders}
         with self._lock:
-            if path not in self._waiting and not self.room():
+            earlier = self._waiting.get(path)
+            if not (earlier or self._has_room_for(unstored)):
                 return False
-            self._waiting[path] = _Copy(recovery, visit)
+            since = earlier.waiting_since if earlier else self._clock.monotonic()
+            self._waiting[path] = _Copy(recovery, visit, unstored, folders, since)
         return True
+
+    def _has_room_for(self, unstored: Unstored) -> bool:
+        """Large visits, which may wait for hours, take no place from small ones."""
+        if unstored.size_bytes > _SMALL_BYTES:
+            return self.room() > 0
+        sizes = [copy.unstored.size_bytes for copy in self._waiting.values()]
+        return sum(size <= _SMALL_BYTES for size in sizes) < MAX_WAITING
 
     def withdraw(self, path: str) -> None:
         """Drop the directory's visit, if one is waiting."""
@@ -99,7 +121,7 @@ class CopyQueue:
             self._waiting.pop(path, None)
 
     def collect(self, top: str) -> dict[str, Copied]:
-        """The outcomes of the copies that have ended, for the directories at or below `top`."""
+        """The copies that have ended, for the directories at or below `top`."""
         collected = {}
         with self._lock:
             for path in list(self._copied):
@@ -108,38 +130,59 @@ class CopyQueue:
                     del self._copiers_folders[path]
         return collected
 
-    def has_ready(self) -> bool:
+    def due(self) -> float:
+        """The monotonic time from which `copy_next` has a visit to take, or infinity."""
         with self._lock:
-            return self._first_ready() is not None
+            return min(map(self._due_of, self._waiting.values()), default=math.inf)
 
     def copy_next(self) -> None:
-        """Store the artifacts of the first visit that is ready, and report on its directory."""
-        with self._lock:
-            path = self._first_ready()
-            if path is None:
-                return
-            recovery, visit = self._waiting.pop(path)
-            self._copiers_folders[path] = _folders_of(visit)
-            self.quick_until = self._clock.monotonic() + _QUICK_COPY_SECONDS
+        """Store the artifacts of a visit that is due, and report on its directory."""
+        copy = self._take_next()
+        if copy is None:
+            return
+        visit = copy.visit
         started_cpu = time.thread_time()
         number_from_repair = len(visit.outcomes)
+        path = visit.directory.path
         try:
-            recovery.store(visit)
+            copy.recovery.store(visit)
         finally:
             # What was stored before a stop gets its line too.
             outcomes = visit.outcomes[number_from_repair:]
             log_work_done(outcomes)
-        recovery.report(visit)
+        copy.recovery.report(visit)
         with self._lock:
+            del self._under_way[path]
             self._copied[path] = Copied(outcomes, time.thread_time() - started_cpu)
         self._on_copied({outcome.ref for outcome in visit.outcomes if outcome.ref})
 
-    def _first_ready(self) -> str | None:
-        for path, copy in self._waiting.items():
-            if self._lookers_folders.isdisjoint(_folders_of(copy.visit)):
-                return path
-        return None
+    def _take_next(self) -> _Copy | None:
+        now = self._clock.monotonic()
+        with self._lock:
+            ready = [copy for copy in self._waiting.values() if self._due_of(copy) <= now]
+            if not ready:
+                return None
+            smallest = min(ready, key=lambda copy: copy.unstored.size_bytes)
+            copy = smallest if self._under_way else ready[0]
+            path = copy.visit.directory.path
+            self._under_way[path] = self._waiting.pop(path)
+            self._copiers_folders[path] = copy.folders
+            self.quick_until = now + _QUICK_COPY_SECONDS
+            return copy
+
+    def _due_of(self, copy: _Copy) -> float:
+        if not self._lookers_folders.isdisjoint(copy.folders):
+            return math.inf
+        if not self._under_way:
+            return copy.waiting_since
+        if all(_may_go_beside(copy, other) for other in self._under_way.values()):
+            return copy.waiting_since + _QUICK_COPY_SECONDS
+        return math.inf
 
 
-def _folders_of(visit: Visit) -> set[str]:
-    return {folder.path for folder in visit.directory.view.folders}
+def _may_go_beside(copy: _Copy, other: _Copy) -> bool:
+    """Two large copies would slow each other, and might together fill a disk that holds either."""
+    # A directory may have become a part of another since it was queued.
+    if copy.unstored.run_path == other.unstored.run_path or copy.folders & other.folders:
+        return False
+    return copy.unstored.size_bytes <= max(_SMALL_BYTES, _SMALL_SHARE * other.unstored.size_bytes)

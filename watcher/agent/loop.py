@@ -1,12 +1,12 @@
 """The watch loop, which both the agent and `run` use.
 
 The loop only waits, follows jobs (tracking.py) and hands out work, so that it can react at once.
-All that may be slow is done by four workers:
+All that may be slow is done by workers:
 
     looker   scans, looks and repairs (scheduler.py)
-    copier   copies artifacts into the store (copying.py)
+    copiers  copy artifacts into the store (copying.py)
     upkeep   applies retention and writes metrics (maintenance.py)
-    idler    scrubs and packs, starting only when the looker and the copier are idle
+    idler    scrubs and packs, starting only when the looker and the copiers are idle
 
 Upkeep may run in the middle of a copy, a repair or a pack. That is as safe as `runstow gc` in
 another process, because the store's locks exclude threads as they do processes. Retention only
@@ -37,6 +37,7 @@ log = logging.getLogger("runstow")
 _BURST_SECONDS = 0.05
 # With nothing else due for this long, there is time to scrub and to pack.
 _IDLE_SECONDS = 0.5
+_COPIERS = 4
 _NEVER = math.inf
 
 
@@ -82,10 +83,10 @@ class WatchLoop:
         ]
         self._turns = deque(self._schedulers)
         self._looker = Worker("looker", selector.wake)
-        self._copier = Worker("copier", selector.wake)
+        self._copiers = [Worker("copier", selector.wake) for _ in range(_COPIERS)]
         self._upkeeper = Worker("upkeep", selector.wake)
         self._idler = Worker("idler", selector.wake)
-        self._workers = (self._looker, self._copier, self._upkeeper, self._idler)
+        self._workers = (self._looker, *self._copiers, self._upkeeper, self._idler)
 
     def _new_tracker(self, repository: Repository, config: Config) -> Tracker | None:
         try:
@@ -127,9 +128,8 @@ class WatchLoop:
         and the next loop takes them up again.
         """
         self._is_finishing = True
-        self._copier.stop()
-        self._upkeeper.stop()
-        self._idler.stop()
+        for worker in (*self._copiers, self._upkeeper, self._idler):
+            worker.stop()
 
     def close(self, wait_seconds: float | None = None) -> None:
         """Stop all work, and wait for its end: for `wait_seconds` at most, unless that is None."""
@@ -192,10 +192,21 @@ class WatchLoop:
         """Start what is due, and return when more will be. A busy worker wakes the loop itself."""
         track_due = self._tracker.step() if self._tracker else _NEVER
         look_due = self._look_if_due()
-        if not self._copier.is_busy and self._copies.has_ready():
-            self._copier.start(self._copies.copy_next)
+        copy_due = self._copy_if_due()
         self._use_idle_time()
-        return min(track_due, look_due, self._keep_up_if_due())
+        return min(track_due, look_due, copy_due, self._keep_up_if_due())
+
+    def _copy_if_due(self) -> float:
+        copier = next((each for each in self._copiers if not each.is_busy), None)
+        if copier is None:
+            return _NEVER
+        now = self._clock.monotonic()
+        due = self._copies.due()
+        if now < due:
+            return due
+        copier.start(self._copies.copy_next)
+        # Once it has taken its visit, another may be due beside that one.
+        return now + _BURST_SECONDS
 
     def _look_if_due(self) -> float:
         if self._looker.is_busy:

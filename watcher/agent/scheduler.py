@@ -19,7 +19,7 @@ from runstow.watcher.agent.notifier import Notifier
 from runstow.watcher.agent.writer_search import WriterSearch
 from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome
-from runstow.watcher.recovery.passes import Pass, Visit
+from runstow.watcher.recovery.passes import Pass, Unstored, Visit
 from runstow.watcher.recovery.quiet import QuietTimer
 from runstow.watcher.recovery.snapshots.timer import SnapshotTimer
 from runstow.watcher.settings import Mode, Watch
@@ -312,8 +312,9 @@ class Scheduler:
         log_work_done(visit.outcomes)
         self._notifier.note_repairs(self.watch, directory.path, visit.outcomes)
         self._notifier.note_findings(self.watch, directory.path, state.troubles)
-        if recovery.has_new_artifacts(visit):
-            self._hand_over(recovery, visit, state)
+        unstored = recovery.unstored_of(visit)
+        if unstored:
+            self._hand_over(recovery, visit, unstored, state)
         else:
             recovery.report(visit)
             self._end_visit(directory.path, [])
@@ -324,7 +325,9 @@ class Scheduler:
                 written = max(status.st_ctime for status in folder.files.values())
                 self._search.note_folder(folder.path, written)
 
-    def _hand_over(self, recovery: Pass, visit: Visit, state: DirectoryState) -> None:
+    def _hand_over(
+        self, recovery: Pass, visit: Visit, unstored: Unstored, state: DirectoryState
+    ) -> None:
         path = visit.directory.path
         has_repaired = any(outcome.state == "repaired" for outcome in visit.outcomes)
         # Until the first scan ends, `status` is incomplete anyway, and one report each is enough.
@@ -334,7 +337,7 @@ class Scheduler:
             outcomes = [*visit.outcomes, *state.storing.troubles]
             recovery.report(dataclasses.replace(visit, outcomes=outcomes))
         self._unstored.add(path)
-        if self._copies.offer(recovery, visit):
+        if self._copies.offer(recovery, visit, unstored):
             self._backlog.pop(path, None)
         else:
             self._backlog[path] = None

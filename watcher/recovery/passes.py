@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from runstow.store.errors import InputError
 from runstow.store.repository import Repository
@@ -39,6 +40,13 @@ class Visit:
     directory: RunDirectory  # as it was last listed
     artifacts: list[Artifact] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
+
+
+class Unstored(NamedTuple):
+    """What a visit has to store."""
+
+    run_path: str  # of the run that may get a snapshot
+    size_bytes: int  # of its new artifacts; the snapshot may copy more
 
 
 class Pass:
@@ -131,24 +139,28 @@ class Pass:
     def _apply_dismissals(self, visit: Visit) -> None:
         visit.outcomes = [self._dismissals.applied_to(outcome) for outcome in visit.outcomes]
 
-    def has_new_artifacts(self, visit: Visit) -> bool:
-        """Whether `store` may have anything to do. This reads no artifact, so it is quick."""
+    def unstored_of(self, visit: Visit) -> Unstored | None:
+        """None if `store` has nothing to do. This reads no artifact, so it is quick."""
         if not self._is_storing:
-            return False
+            return None
+        directory = visit.directory
         try:
-            has_new = Storer(visit.directory).has_new(visit.artifacts)
+            sizes = Storer(directory).new_sizes(visit.artifacts)
             timer = self._snapshot_timer
-            return has_new or (timer is not None and timer.is_pending(visit.directory))
+            if not (sizes or (timer and timer.is_pending(directory))):
+                return None
+            return Unstored(self._context.runs.around(directory.path).path, sum(sizes))
         except Exception:  # `store` meets the same error, and makes an outcome of it.
-            return True
+            return Unstored(directory.path, 0)
 
     def store(self, visit: Visit) -> None:
         """Copy the new artifacts into the store. This can take long, and may be on any thread."""
         if not self._is_storing:
             return
-        self._storer = Storer(visit.directory)
+        storer = Storer(visit.directory)
+        self._storer = storer
         try:
-            self._snapshot_and_store(visit, self._storer)
+            self._snapshot_and_store(visit, storer)
         except Exception as error:
             visit.outcomes.append(_outcome_of_error(visit.directory.path, error))
         self._apply_dismissals(visit)

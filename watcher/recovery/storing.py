@@ -37,14 +37,14 @@ class Storer:
         self._pacing = Pacing(directory)
         self.unstored: set[str] = set()  # the paths of those that are still to come
 
-    def has_new(self, artifacts: list[Artifact]) -> bool:
-        """Whether the memo leaves any of them to store.
+    def new_sizes(self, artifacts: list[Artifact]) -> list[int]:
+        """The size of each that the memo leaves to store.
 
         It uses each entry of the memo that `store_all` would, so a save in between loses none.
         """
         self._pacing.note_if_busy()
-        by_ref = list(self._new_ones_by_ref(artifacts))
-        return any(by_ref)
+        by_ref = self._new_ones_by_ref(artifacts)
+        return [candidate.size_bytes for series in by_ref for candidate in series]
 
     def store_all(self, artifacts: list[Artifact], until_lull: float) -> Iterator[Outcome]:
         """Large ones are put off while `until_lull`, in seconds, is not zero."""

@@ -98,6 +98,18 @@ def test_a_repair_goes_ahead_while_a_copy_elsewhere_is_blocked(run, store, wreck
         assert entries(store, "run/a/w.npy")
 
 
+def test_a_checkpoint_is_stored_while_a_copy_elsewhere_is_blocked(run, store):
+    write("hang", "")
+    write(run / "a/w.npy", scenes.npy([1]))
+    arguments = ["Pass.store", "agent", run, "--min-free", "0", *_SHORT_WAITS]
+    with background(sys.executable, "-c", _HANGING_AGENT, *arguments):
+        wait_for(lambda: os.path.exists("hung"))
+        os.unlink("hang")
+        write(run / "b/step_1.safetensors", scenes.weights(1))
+        wait_for(lambda: entries(store, "run/b"))
+        assert not entries(store, "run/a/w.npy")
+
+
 def test_a_directory_is_repaired_only_after_its_own_copy(run, store):
     with agent(run, *_SHORT_WAITS):
         with _long_copy(store, run / "w.npy"):

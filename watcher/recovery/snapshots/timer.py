@@ -65,7 +65,10 @@ class _RunState:
 
 
 class SnapshotTimer:
-    """Times the snapshots of one watch. The copier calls `take_if_due`, and the looker the rest."""
+    """Times the snapshots of one watch.
+
+    The copiers call `take_if_due`, one at a time for each run, and the looker calls the rest.
+    """
 
     def __init__(self, clock: Clock, watch: Watch) -> None:
         self._clock = clock
