@@ -3,8 +3,7 @@
 import os
 
 from runstow.store.repository import Member, Move
-from runstow.store.system import mounts
-from runstow.watcher.recovery import liveness
+from runstow.store.system.open_files import is_open_on_this_host
 from runstow.watcher.recovery.candidates import Candidate
 from runstow.watcher.recovery.directory import RunDirectory
 
@@ -63,9 +62,7 @@ class Pacing:
             seconds = max(self._to_settle(candidate, last_entry), self._for_copy(candidate))
             if seconds > 0:
                 return seconds
-        if candidate.artifact.grows or mounts.mount_of(candidate.path).is_network:
-            return 0
-        if not any(map(liveness.is_being_written, candidate.files)):
+        if candidate.artifact.grows or not any(map(is_open_on_this_host, candidate.files)):
             return 0
         age = self._clock.now() - candidate.mtime_ns / 1e9
         return min(60, max(1, age))  # the longer it has been open, the less often it is looked at
