@@ -19,7 +19,7 @@ from runstow.store.remotes.endpoint import Endpoint
 from runstow.store.remotes.keys import Versions, is_covered, key_of, readable_part
 from runstow.store.remotes.results import Transferred
 from runstow.store.remotes.store_endpoint import StoreEndpoint
-from runstow.store.system import threads
+from runstow.store.system import disk, threads
 
 _REFS_AT_ONCE = 256
 _ADVICE = "in the store that made that entry, heal it or expire it with `runstow gc --keep-last`"
@@ -130,6 +130,9 @@ class LogCopier:
         writers = [(record["ref"], record.get("store")) for record in records]
         if key_of(name) != log.key or any(writer != (name, log.store_id) for writer in writers):
             raise DamageError("its log has records of another ref or store")
+        if self._source is self._local:
+            # Their writer may not have synced them yet, and the remote must never be ahead.
+            disk.sync_path(source_log)
         return _Tail(
             name=name,
             store_id=log.store_id,

@@ -159,3 +159,17 @@ def test_a_reflink_takes_no_data_blocks_and_is_its_own_copy(image):
     with open(path, "r+b") as file:
         file.write(b"overwritten")
     assert read(Store(), "r") == data
+
+
+def test_a_record_that_was_pushed_before_it_was_synced_survives_a_power_cut(
+    image, tmp_path, monkeypatch
+):
+    remote = f"file://{tmp_path}/remote"
+    put(Store(), b"first", "r")
+    put(Store(), b"second", "second")
+    with monkeypatch.context() as patches:
+        patches.setattr(disk, "sync", lambda fd: None)
+        Store().tag("r", "second")
+    Store().push(remote)
+    image.cut_power()
+    assert read(Store(), "r") == b"second"
