@@ -3,7 +3,7 @@
 They go through this module, `upkeep`, `pushing` and `resuming`, and never into the store's folders.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -32,7 +32,7 @@ from runstow.store.history.entry import Move
 from runstow.store.history.journal import Begin, End, FileState, Journal, Step, repairs_in
 from runstow.store.history.metrics import Metrics, ReadMetrics
 from runstow.store.history.overview import Overview
-from runstow.store.history.publishing import NewEntry, Published
+from runstow.store.history.publishing import NewEntry, NewFile, Published
 from runstow.store.history.refs import Ref
 from runstow.store.history.refs import note as entry_fields
 from runstow.store.history.runs import StoredRun
@@ -61,6 +61,7 @@ __all__ = [
     "Metrics",
     "Move",
     "NewEntry",
+    "NewFile",
     "Node",
     "Overview",
     "Plan",
@@ -155,6 +156,12 @@ class Repository:
     ) -> Published:
         """Store a file or a folder durably, and move a ref to it."""
         return publishing.publish(self._root, path, entry, plan, margin_bytes)
+
+    def publish_files(
+        self, folder: str, files: Mapping[str, NewFile], margin_bytes: int
+    ) -> dict[str, Published]:
+        """Store many small files of one folder, and return those for which that has worked."""
+        return publishing.publish_files(self._root, folder, files, margin_bytes)
 
     def publish_built(self, build: Callable[[Batch], Node], entry: NewEntry) -> Published:
         return publishing.publish_built(self._root, build, entry)

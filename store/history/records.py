@@ -1,7 +1,7 @@
 """Files of checksummed JSON lines: ref logs and the repair journal."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
@@ -130,10 +130,11 @@ def backward(path: str) -> Iterator[tuple[int, Record | BadLine]]:
 class Appender:
     """A log that is open for writing, and locked against other writers."""
 
-    def __init__(self, root: Root, path: str, fd: int) -> None:
+    def __init__(self, root: Root, path: str, fd: int, *, sync: bool) -> None:
         self._root = root
         self._path = path
         self._fd = fd
+        self._must_sync = sync
 
     def append(self, *records: Record) -> None:
         """Add the records durably. On an error, none is added."""
@@ -143,7 +144,7 @@ class Appender:
         """Like `append`, for records that are already encoded. They replace a torn tail."""
         fd = self._fd
         end, tail = next(_lines_backward(fd))
-        if not end:
+        if self._must_sync and not end:
             # The file is new, so its name must be durable before its first record is.
             self._root.sync_upwards(os.path.dirname(self._path))
         if tail and not _is_torn(tail):
@@ -154,7 +155,7 @@ class Appender:
             if tail:
                 os.ftruncate(fd, end)
             disk.write_all(fd, data, end)
-            disk.sync(fd)
+            self.sync()
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(fd, end)
@@ -163,13 +164,36 @@ class Appender:
 
     def sync(self) -> None:
         """Sync the log, for a caller that relies on a record whose writer may have died first."""
-        disk.sync(self._fd)
+        if self._must_sync:
+            disk.sync(self._fd)
 
 
 @contextmanager
-def appending(root: Root, path: str) -> Iterator[Appender]:
-    """Lock the file against other writers, creating it if need be."""
+def syncing_together(root: Root, paths: Collection[str]) -> Iterator[None]:
+    """Do the syncs for a block that appends to these logs without any, and with far fewer."""
+    folders = set(map(os.path.dirname, paths))
+    for folder in folders:
+        root.make_dirs(folder)
+    for path in paths:
+        os.close(disk.open_or_create(path, root.log_mode))
+        progress.advance()
+    # As for one file, each name must be durable before the first record under it is written.
+    for folder in folders:
+        root.sync_upwards(folder)
+    with disk.opened(root.at("refs")) as anchor:
+        try:
+            yield
+        finally:
+            disk.sync_many(paths, anchor)
+
+
+@contextmanager
+def appending(root: Root, path: str, *, sync: bool = True) -> Iterator[Appender]:
+    """Lock the file against other writers, creating it if need be.
+
+    Only a caller within `syncing_together` may turn `sync` off.
+    """
     root.make_dirs(os.path.dirname(path))
     with locks.lock_file(path, root.log_mode, path) as fd:
-        yield Appender(root, path, fd)
+        yield Appender(root, path, fd, sync=sync)
     recent.note(root, path)

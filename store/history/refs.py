@@ -151,16 +151,17 @@ class Ref:
         differs_in: Iterable[str] = (),
         *,
         settles: bool = False,
+        sync: bool = True,
     ) -> bool:
         """Add an entry, unless an unexpired head has that content and the fields `differs_in`.
 
         Returns whether it added one. With `expect`, the ref must hold a hash that starts so, or
         for "", nothing. In a fork it carries its own side on, unless it `settles` the fork, as a
-        `tag` and an `rm` always do. The caller keeps gc away.
+        `tag` and an `rm` always do. The caller keeps gc away. `sync` is `records.appending`'s.
         """
         from runstow.store.history import moving
 
-        with records.appending(self.root, self.path) as log:
+        with records.appending(self.root, self.path, sync=sync) as log:
             if expect is not None:
                 self._require_holding(expect)
             settles = settles or op in ("tag", "rm")
