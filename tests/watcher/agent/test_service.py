@@ -30,6 +30,15 @@ def test_a_user_unit_runs_the_installed_command(tmp_path, monkeypatch, store):
     assert b"runstow" in subprocess.check_output([*shlex.split(start)[:4], "--version"], env={})
 
 
+def test_a_new_configuration_packs_and_an_existing_one_stays_as_it_is(tmp_path, run):
+    path = tmp_path / "config/runstow/agent.toml"
+    cli("service", "install", "--user", run)
+    assert config.load(str(path)).pack
+    path.write_text("keep_last = 5\n")
+    cli("service", "install", "--user", run)
+    assert not config.load(str(path)).pack
+
+
 def test_a_user_unit_is_uninstalled_without_losing_a_configuration(tmp_path, run, store):
     put(store, b"x", "kept")
     for _ in range(2):
