@@ -57,7 +57,8 @@ class Judge:
         """Look at all in `roots`, and at the times of `own_folder` but not at what is in it."""
         files, folders = _list(roots, self.repository.path)
         ours = processes.own_output({identity_of(status) for status in files.values()})
-        files = {path: status for path, status in files.items() if identity_of(status) not in ours}
+        if ours:
+            files = {path: s for path, s in files.items() if identity_of(s) not in ours}
         dated = files | folders
         if own_folder:
             dated[own_folder] = os.lstat(own_folder)
@@ -124,7 +125,8 @@ class Judge:
         return last_ns
 
     def _holder(self, roots: list[str], folders: Listed) -> str:
-        around = {folder for root in roots for folder in upwards(os.path.dirname(root))}
+        parents = set(map(os.path.dirname, roots))
+        around = {folder for parent in parents for folder in upwards(parent)}
         for folder in sorted(around | folders.keys()):
             if folder != self.inside and holds.is_held(folder):
                 return f"a job holds {folder}"
@@ -172,17 +174,18 @@ def _list(roots: list[str], store: str) -> tuple[Listed, Listed]:
     """The regular files and the folders in `roots`."""
     files: Listed = {}
     folders: Listed = {}
-    todo = list(roots)
+    todo = [root for root in roots if not is_own(os.path.basename(root))]
     while todo:
         path = todo.pop()
-        if path == store or is_own(os.path.basename(path)):
+        if path == store:
             continue
         status = disk.lstat(path)
         if status and stat.S_ISDIR(status.st_mode):
             progress.advance()
             folders[path] = status
             with suppress(PermissionError, NotADirectoryError):
-                todo += [os.path.join(path, name) for name in disk.list_names(path)]
+                prefix = os.path.join(path, "")
+                todo += [prefix + name for name in disk.list_names(path) if not is_own(name)]
         elif status and stat.S_ISREG(status.st_mode):
             files[path] = status
     return files, folders
