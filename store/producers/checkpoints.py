@@ -31,10 +31,17 @@ class Checkpoints:
     still start with what it committed.
     """
 
-    def __init__(self, run_folder: str, names: Collection[str], once: Once) -> None:
+    def __init__(
+        self,
+        run_folder: str,
+        names: Collection[str],
+        once: Once,
+        hash_start: commits.HashStart = pointers.sha256_file,
+    ) -> None:
         self.run_folder = run_folder
         self.folder = f"{run_folder}/{FOLDER}"
         self._once = once
+        self._hash_start = hash_start
         self.steps: dict[str, int] = {}
         for name in names:
             step = pointers.step_of(name)
@@ -70,7 +77,7 @@ class Checkpoints:
         summary = facts.get("summary")
         if not summary:
             return facts.get("damage") or "its fields can't be read"
-        return commits.problem(self.run_folder, summary["artifact_commits"])
+        return commits.problem(self.run_folder, summary["artifact_commits"], self._hash_start)
 
     def pointed_at(self) -> str | None:
         """The checkpoint that the pointer names, if its size and hash agree with the pointer's."""

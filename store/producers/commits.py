@@ -5,11 +5,13 @@ that size, so a checkpoint is usable only while every log still starts with thos
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
-from runstow.store.producers.pointers import sha256_file
 from runstow.store.producers.rows import locate
+
+# Gives the SHA-256 of so many bytes at the start of a log. It may answer from memory.
+HashStart = Callable[[str, int], str]
 
 
 class Commit(TypedDict):
@@ -20,16 +22,16 @@ class Commit(TypedDict):
     size_bytes: int
 
 
-def problem(run_folder: str, commits: Mapping[str, Any]) -> str | None:
+def problem(run_folder: str, commits: Mapping[str, Any], hash_start: HashStart) -> str | None:
     """Why the run's logs don't start with what a checkpoint committed, if they don't."""
     for name, commit in commits.items():
-        reason = _problem_with_log(run_folder, str(name), commit)
+        reason = _problem_with_log(run_folder, str(name), commit, hash_start)
         if reason:
             return reason
     return None
 
 
-def _problem_with_log(run_folder: str, name: str, commit: Any) -> str | None:
+def _problem_with_log(run_folder: str, name: str, commit: Any, hash_start: HashStart) -> str | None:
     path = locate(run_folder, name)
     if not path or os.path.realpath(path) != path:
         return f"it commits {name}, which is outside the run or behind a symlink"
@@ -40,7 +42,7 @@ def _problem_with_log(run_folder: str, name: str, commit: Any) -> str | None:
         return None
     if not os.path.isfile(path) or os.path.getsize(path) < size_bytes:
         return f"{name} is missing, or shorter than when the checkpoint was saved"
-    if sha256_file(path, size_bytes) != commit.get("sha256"):
+    if hash_start(path, size_bytes) != commit.get("sha256"):
         return f"{name} no longer starts with what it had when the checkpoint was saved"
     return None
 

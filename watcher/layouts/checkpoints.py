@@ -22,7 +22,7 @@ from runstow.store.producers.pointers import (
     Summary,
 )
 from runstow.store.system.text import count
-from runstow.watcher.layouts import logs, loose
+from runstow.watcher.layouts import log_marks, logs, loose
 from runstow.watcher.layouts.findings import Action, Artifact, Finding, SetAside, Unit, Write
 from runstow.watcher.layouts.view import View
 
@@ -54,7 +54,8 @@ class _Run(Checkpoints):
     def __init__(self, view: View) -> None:
         self.view = view
         self.listing = view.folder.sub(FOLDER)
-        super().__init__(view.path, self.listing.files, view.once)
+        hash_start = functools.partial(log_marks.sha256_of_start, view)
+        super().__init__(view.path, self.listing.files, view.once, hash_start)
         self.ref = f"{view.watch.ref(view.path)}/{FOLDER}"
         # Both are by file name, newest first.
         self.damage: dict[str, str] = {}

@@ -6,14 +6,16 @@ in place could pass for one, so the checksum of all before the mark is *verified
 or a snapshot, before the log is stored, and at least once in `stall_after`.
 """
 
+import os
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from zlib_ng import zlib_ng
 
 from runstow.store.errors import FormatError
-from runstow.store.producers import jsonl
+from runstow.store.producers import jsonl, pointers
 from runstow.store.system.source import open_file
+from runstow.store.system.versions import digest_of_versions
 from runstow.watcher.layouts.log_repairs import Faults, Log
 from runstow.watcher.layouts.view import View
 
@@ -36,6 +38,16 @@ class _Mark:
     listed_bytes: int = 0
     is_verified: bool = True
     verified_at: float = 0  # seconds since 1970
+
+
+class _Hashed(TypedDict):
+    """The SHA-256 of a log's start, and the log as the last look found it."""
+
+    sha256: str
+    verified_at: float
+    verified_version: str
+    version: str
+    size_bytes: int
 
 
 class Reading(NamedTuple):
@@ -108,7 +120,9 @@ def _ending_if_it_holds(view: View, path: str, mark: _Mark) -> bytes | None:
             if is_unchanged and mark.is_verified:
                 return ending
             has_grown = view.files[path].st_size > mark.listed_bytes
-            if (is_unchanged or has_grown) and _may_stay_unverified(view, mark):
+            if (is_unchanged or has_grown) and _may_postpone(
+                view, mark.size_bytes, mark.verified_at
+            ):
                 mark.is_verified = False
                 return ending
             crc = 0
@@ -121,6 +135,37 @@ def _ending_if_it_holds(view: View, path: str, mark: _Mark) -> bytes | None:
     return ending if crc == mark.crc else None
 
 
-def _may_stay_unverified(view: View, mark: _Mark) -> bool:
-    is_recent = 0 <= view.now - mark.verified_at < view.watch.stall_after
-    return view.may_postpone and is_recent and mark.size_bytes > ALWAYS_VERIFIED_BYTES
+def sha256_of_start(view: View, path: str, size_bytes: int) -> str:
+    """The hash of the first bytes of a log in any format, which appends leave as they are."""
+    if size_bytes <= ALWAYS_VERIFIED_BYTES:
+        return pointers.sha256_file(path, size_bytes)
+    status = os.lstat(path)
+    key = f"sha256 of {size_bytes}:{path}"
+    inode = str(status.st_ino)
+    version = digest_of_versions([(path, status)])
+    known: _Hashed | None = view.memo.recall(key, inode)
+    if known and known["verified_version"] == version:
+        return known["sha256"]
+    if known and _may_postpone(view, size_bytes, known["verified_at"]):
+        has_grown = status.st_size > known["size_bytes"]
+        if has_grown or known["version"] == version:
+            view.memo.remember(
+                key, inode, known | {"version": version, "size_bytes": status.st_size}
+            )
+            view.postpone(until=known["verified_at"] + view.watch.stall_after)
+            return known["sha256"]
+    hashed = _Hashed(
+        sha256=pointers.sha256_file(path, size_bytes),
+        verified_at=view.now,
+        verified_version=version,
+        version=version,
+        size_bytes=status.st_size,
+    )
+    view.memo.remember(key, inode, hashed)
+    return hashed["sha256"]
+
+
+def _may_postpone(view: View, size_bytes: int, verified_at: float) -> bool:
+    """Whether the start of a log that seems only to have grown may stay unverified for now."""
+    is_recent = 0 <= view.now - verified_at < view.watch.stall_after
+    return view.may_postpone and is_recent and size_bytes > ALWAYS_VERIFIED_BYTES

@@ -9,7 +9,7 @@ import scenes
 from helpers import ShiftedClock, age, bytes_read, entries, left, read, recover, repository, write
 from scenes import SHARD, lines, shard_rows
 
-from runstow.watcher.layouts import folders, predictor_live
+from runstow.watcher.layouts import folders, log_marks, predictor_live
 from runstow.watcher.recovery import jobs
 from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.recovery.snapshots.timer import SnapshotTimer
@@ -153,6 +153,21 @@ def test_a_grown_log_is_mended_and_stored_once_it_is_quiet(store, log, agent):
     agent.look()
     agent.look(after=2 * STALL_AFTER)
     assert log.read_bytes() == read(store, "run/metrics.jsonl") == LINE * (LINES + 2)
+
+
+def test_a_committed_csv_is_hashed_again_only_when_that_is_due(run, monkeypatch):
+    monkeypatch.setattr(log_marks, "ALWAYS_VERIFIED_BYTES", 0)
+    scenes.checkpoint(run, 100_000)
+    table = run / "metrics.csv"
+    agent = Agent(run)
+    agent.look()
+    overwrite(table, 1, b"STEP")
+    append(table, b"100000\r\n")
+    before = bytes_read()
+    assert not left(agent.look(after=1))
+    assert bytes_read() - before < table.stat().st_size / 2
+    (text,) = texts(agent.look(after=STALL_AFTER))
+    assert "no longer starts with what it had" in text
 
 
 @pytest.fixture
