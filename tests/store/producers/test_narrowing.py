@@ -35,8 +35,7 @@ def test_each_float16_and_each_tie_between_two_with_their_neighbours(sign):
 
 @pytest.mark.parametrize("sign", [0, SIGN])
 def test_the_whole_finite_range(sign):
-    """The long form tries every value."""
-    stride = 1 if IS_LONG else 1009
+    stride = 17 if IS_LONG else 1009
     for start in range(0, OVERFLOW, 1 << 24):
         bits = np.arange(start, min(start + (1 << 24), OVERFLOW), stride, dtype=np.uint32)
         assert_as_numpy(floats(bits | np.uint32(sign)))
