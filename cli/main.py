@@ -1,5 +1,6 @@
 """The entry point: finds a command's module only when it is used, and catches errors once."""
 
+import gc
 import importlib
 import os
 import signal
@@ -74,6 +75,9 @@ def runstow() -> None:
 
 
 def main() -> None:
+    # What the imports made stays until the end. Searching it for garbage at exit takes a tenth of
+    # the time of `resolve`.
+    gc.freeze()
     # OpenBLAS would start a thread for each core, and nothing here multiplies matrices.
     # A job under `run` would inherit the setting, so there it is left alone.
     if "run" not in sys.argv:

@@ -3,10 +3,8 @@
 import json
 import operator
 import os
-import shutil
 import signal
 import sys
-import textwrap
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -49,6 +47,8 @@ def paragraph(text: str, indent: int) -> None:
     if not sys.stdout.isatty():
         line(margin + text)
         return
+    import textwrap
+
     wrapper = textwrap.TextWrapper(
         columns(), margin, margin + _GAP, break_long_words=False, break_on_hyphens=False
     )
@@ -70,6 +70,8 @@ def path(text: str) -> None:
 
 
 def columns() -> int:
+    import shutil  # It loads three compressors, which would slow every command's start.
+
     return max(40, shutil.get_terminal_size().columns)
 
 

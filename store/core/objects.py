@@ -1,4 +1,7 @@
-"""Finding and reading blobs and trees, checked against their hashes."""
+"""Finding and reading blobs and trees, checked against their hashes.
+
+The packed form is imported where it is met, so that `resolve` starts without it.
+"""
 
 import os
 import time
@@ -10,7 +13,6 @@ from blake3 import blake3
 from runstow.store.core import trees
 from runstow.store.core.caches import Cache
 from runstow.store.core.names import is_hash
-from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import (
@@ -122,6 +124,8 @@ def fingerprint(root: Root, digest: str) -> int | None:
 
 
 def _fingerprint_of_pack(root: Root, digest: str) -> int | None:
+    from runstow.store.core.packed import pieces, recipes
+
     recipe = disk.lstat(root.object_path("packs", digest))
     if recipe is None:
         return None
@@ -156,6 +160,7 @@ def _open(root: Root, digest: str) -> Source:
 
 
 def _open_pack(root: Root, digest: str) -> Source:
+    from runstow.store.core.packed import recipes
     from runstow.store.core.packed.reader import PackedSource
 
     try:
@@ -303,6 +308,8 @@ def require_whole(root: Root, node: Node) -> None:
         if member.kind == "file":
             with open_blob(root, member.hash) as source:
                 if not isinstance(source, FileSource):
+                    from runstow.store.core.packed import recipes
+
                     recipes.require_pieces(root, member.hash)
 
 

@@ -106,6 +106,16 @@ def test_queries_import_nothing_heavy(store, command):
     }
 
 
+def test_resolve_loads_neither_the_packed_form_nor_the_write_path(store):
+    put(store, b"x", "r")
+    store.resolve("r")  # The first one writes, as it makes the view.
+    command = [sys.executable, "-X", "importtime", *RUNSTOW[1:], "resolve", "r"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    imported = {line.split("|")[-1].strip() for line in lines}
+    assert "runstow.store.specs" in imported
+    assert not imported & {"runstow.store.core.packed", "runstow.store.core.batch"}
+
+
 def test_every_command_has_an_example():
     for name in main._MODULES:
         assert f"runstow {name}" in main.runstow.get_command(None, name).epilog
