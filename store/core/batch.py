@@ -53,6 +53,8 @@ class Batch(ExitStack):
         return f"{self._open_scratch().path}/{next(self._temp_numbers)}"
 
     def _open_scratch(self) -> Scratch:
+        if self._scratch is not None:
+            return self._scratch
         with self._scratch_lock:
             if self._scratch is None:
                 self._scratch = self.enter_context(scratch.new_folder(self.root))
@@ -103,7 +105,8 @@ class Batch(ExitStack):
         """Write `data` as an object, whether or not the store has it."""
         if self.guard:
             self.guard(len(data))
-        temp = self.temp()
+        # ext4 searches a folder's block entry by entry, and long names mean few entries a block.
+        temp = f"{self.temp()}-{digest}"
         # This avoids disk.new_file, whose layers cost as much as a small file's system calls.
         fd = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
