@@ -21,20 +21,24 @@ def large_files(folder: Path, count: int, megabytes: int) -> Path:
 
 
 def small_files(folder: Path, count: int) -> Path:
+    """Random files of 2 to 30 kB, 100 to a folder."""
     generator = np.random.default_rng(0)
     for number, size in enumerate(generator.integers(2_000, 30_000, count)):
-        (inner := folder / f"case_{number // 100}").mkdir(parents=True, exist_ok=True)
+        inner = folder / f"case_{number // 100}"
+        inner.mkdir(parents=True, exist_ok=True)
         (inner / f"chunk_{number}.bin").write_bytes(generator.bytes(int(size)))
     return folder
 
 
 def census(folder: Path, layers: int = 4, chunks: int = 8) -> Path:
+    """Unmerged float32 layers, with 256 rows to a chunk and no two chunks alike."""
     generator = np.random.default_rng(0)
     shapes = [shape for shape, fields in _ROW.items() for _ in range(fields)]
     for field, shape in enumerate(shapes):
         values = generator.standard_normal((256, *shape), np.float32)
         for layer in range(layers):
-            (scratch := folder / f"l{layer}_census_raw.tmp").mkdir(parents=True, exist_ok=True)
+            scratch = folder / f"l{layer}_census_raw.tmp"
+            scratch.mkdir(parents=True, exist_ok=True)
             for chunk in range(chunks):
                 values[0] = layer + chunk / 64
                 np.save(scratch / f"field{field}_chunk{chunk:06d}.npy", values)

@@ -15,12 +15,14 @@ def merge(scratch: Path) -> None:
     for field in fields:
         chunks = [np.load(path) for path in sorted(scratch.glob(f"{field}_chunk*"))]
         arrays[field] = np.concatenate(chunks).astype(np.float16)
-    rows = list(map(json.loads, (scratch / "_metadata.jsonl").read_text().splitlines()))
-    np.savez(
-        scratch.with_suffix(""), _metadata=np.frombuffer(json.dumps(rows).encode(), "u1"), **arrays
-    )
+    lines = (scratch / "_metadata.jsonl").read_text().splitlines()
+    rows = [json.loads(line) for line in lines]
+    arrays["_metadata"] = np.frombuffer(json.dumps(rows).encode(), "u1")
+    np.savez(scratch.with_suffix(""), **arrays)
     shutil.rmtree(scratch)
 
 
 if __name__ == "__main__":
-    list(ThreadPoolExecutor(2).map(merge, Path(sys.argv[1]).glob("*.tmp")))
+    scratches = Path(sys.argv[1]).glob("*.tmp")
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(merge, scratches))

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from runstow.store.system import disk
@@ -17,6 +17,13 @@ ENVIRONMENT = os.environ | {
     "BORG_UNKNOWN_UNENCRYPTED_REPO_ACCESS_IS_OK": "yes",
 }
 ENVIRONMENT.pop("RUNSTOW_REMOTE", None)
+# A program that runs its arguments, and writes their peak memory in kB to the file `peak`.
+_NOTE_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+with open('peak', 'w') as file:
+    print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=file)
+"""
 
 
 def shell(command: str, folder: Path) -> None:
@@ -44,9 +51,7 @@ def seconds(command: str, folder: Path) -> float:
 
 def with_peak(command: str, folder: Path) -> tuple[float, float]:
     """Seconds, and peak memory in MB. Peaks are inherited, so a small parent is between."""
-    between = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True);"
-    between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss, file=open('peak', 'w'))"
-    taken = seconds(f'{sys.executable} -S -c "{between}" {command}', folder)
+    taken = seconds(f'{sys.executable} -S -c "{_NOTE_PEAK}" {command}', folder)
     return taken, int((folder / "peak").read_text()) * 1024 / 1e6
 
 
@@ -65,6 +70,25 @@ def warm(folder: Path) -> None:
 
 def remove(path: Path) -> None:
     disk.remove(str(path))
+
+
+def turns(names: Iterable[str], round_number: int) -> list[str]:
+    """The order of the tools in a round, so that each runs both before and after each other one.
+
+    Every second round is the one before it backwards, and then the order rotates.
+    """
+    order = list(names)
+    start = round_number // 2 % len(order)
+    order = order[start:] + order[:start]
+    if round_number % 2:
+        order.reverse()
+    return order
+
+
+def print_round(round_number: int, taken: dict[str, float]) -> None:
+    """One round's seconds, in the order of its turns."""
+    times = ", ".join(f"{name} {seconds:.2f} s" for name, seconds in taken.items())
+    print(f"  {round_number + 1}: {times}")
 
 
 def compare(title: str, rounds: dict[str, list[float]]) -> None:
