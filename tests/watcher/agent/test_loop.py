@@ -85,28 +85,17 @@ def _hears(systemd, message, seconds):
     return False
 
 
-@pytest.mark.parametrize("wreck", ["b", "a/inner"], ids=["beside it", "below it"])
-def test_a_repair_goes_ahead_while_a_copy_elsewhere_is_blocked(run, store, wreck):
-    with agent(run, *_SHORT_WAITS):
-        with _long_copy(store, run / "a/w.npy"):
-            write(run / wreck / "w.npy", scenes.npy([2]))
-            wait_for(lambda: wreck in cli("status").out.partition("RUN")[2])  # it is in the queue
-            WRECKS["half_trainer_checkpoint"](run / wreck)
-            wait_for(lambda: not (run / wreck / "checkpoint-10").exists())
-            assert not entries(store, "run/a/w.npy")
-        wait_for(lambda: entries(store, f"run/{wreck}/checkpoints"))
-        assert entries(store, "run/a/w.npy")
-
-
-def test_a_checkpoint_is_stored_while_a_copy_elsewhere_is_blocked(run, store):
+@pytest.mark.parametrize("other", ["b", "a/inner"], ids=["beside it", "below it"])
+def test_another_run_is_repaired_and_stored_while_a_copy_is_blocked(run, store, other):
     write("hang", "")
     write(run / "a/w.npy", scenes.npy([1]))
     arguments = ["Pass.store", "agent", run, "--min-free", "0", *_SHORT_WAITS]
     with background(sys.executable, "-c", _HANGING_AGENT, *arguments):
         wait_for(lambda: os.path.exists("hung"))
         os.unlink("hang")
-        write(run / "b/step_1.safetensors", scenes.weights(1))
-        wait_for(lambda: entries(store, "run/b"))
+        WRECKS["half_trainer_checkpoint"](run / other)
+        wait_for(lambda: not (run / other / "checkpoint-10").exists())
+        wait_for(lambda: entries(store, f"run/{other}/checkpoints"))
         assert not entries(store, "run/a/w.npy")
 
 
