@@ -16,6 +16,7 @@ from runstow.store.system.clock import Clock
 from runstow.store.system.paths import is_within
 from runstow.store.tensors.formats.names import is_tensor_name
 from runstow.watcher.agent.writer_search import WriterSearch
+from runstow.watcher.layouts import roles
 from runstow.watcher.layouts.folders import is_own
 
 MAX_HINTS = 10_000
@@ -56,7 +57,8 @@ class Hints(events.FileSystemEventHandler):
     """The directories below `path` in which something happened, except in the store.
 
     Whenever events may have been missed, `lost` is set. While they go on being missed, `problem`
-    says why. `wake` is called, on another thread, when there is news. `search` is told of new
+    says why. `wake` is called, on another thread, when there is news other than a write to a log.
+    That is never urgent, and costs less when many are taken together. `search` is told of new
     files.
     """
 
@@ -79,6 +81,7 @@ class Hints(events.FileSystemEventHandler):
         self._identity = _identity(path)
         self._lock = threading.Lock()
         self._folders: set[str] = set()
+        self._has_woken = False  # since the last `take`
         self._warnings = _WarningListener(path, self._on_warning)
         logging.getLogger("watchdog").addHandler(self._warnings)
         self._observer = Observer()
@@ -90,6 +93,7 @@ class Hints(events.FileSystemEventHandler):
         with self._lock:
             taken = self._folders
             self._folders = set()
+            self._has_woken = False
         return taken
 
     @property
@@ -132,10 +136,8 @@ class Hints(events.FileSystemEventHandler):
             self._note_loss()
             return
         self._tell_search(event)
-        is_rename = isinstance(event, events.FileMovedEvent)
-        self._note_path(os.fsdecode(event.src_path), is_rename=is_rename)
-        if event.dest_path:
-            self._note_path(os.fsdecode(event.dest_path), is_rename=is_rename)
+        for path in (event.src_path, event.dest_path):
+            self._note_path(os.fsdecode(path), event)
 
     def _tell_search(self, event: events.FileSystemEvent) -> None:
         path = os.fsdecode(event.src_path)
@@ -146,15 +148,18 @@ class Hints(events.FileSystemEventHandler):
         elif isinstance(event, events.DirCreatedEvent):
             self._search.note_folder(path, self._clock.now())
 
-    def _note_path(self, path: str, *, is_rename: bool) -> None:
+    def _note_path(self, path: str, event: events.FileSystemEvent) -> None:
         folder, name = os.path.split(path)
         if not path or is_own(name) or is_within(path, self._store_path):
             return
-        if is_rename and is_tensor_name(name):
+        if isinstance(event, events.FileMovedEvent) and is_tensor_name(name):
             _make_durable(path)
-        if folder not in self._folders:
-            with self._lock:
-                self._folders.add(folder)
+        can_wait = isinstance(event, events.FileClosedEvent) and roles.is_log(name)
+        with self._lock:
+            self._folders.add(folder)
+            must_wake = not (can_wait or self._has_woken)
+            self._has_woken |= must_wake
+        if must_wake:
             self._wake()
 
     def _on_warning(self, record: logging.LogRecord) -> None:

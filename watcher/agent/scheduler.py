@@ -19,6 +19,7 @@ from runstow.watcher.agent.notifier import Notifier
 from runstow.watcher.agent.writer_search import WriterSearch
 from runstow.watcher.recovery.directory import RunDirectory
 from runstow.watcher.recovery.outcomes import Outcome
+from runstow.watcher.recovery.pacing import LARGE_BYTES
 from runstow.watcher.recovery.passes import Pass, Unstored, Visit
 from runstow.watcher.recovery.quiet import QuietTimer
 from runstow.watcher.recovery.snapshots.timer import SnapshotTimer
@@ -33,6 +34,7 @@ _LEAST_SECONDS_BETWEEN_SCANS = 1
 _SLICE_SECONDS = 0.1
 _RETRY_WHILE_COPYING_SECONDS = 1
 # No event says that the watch's own directory was replaced or mounted over. It takes one stat.
+# Writes to logs wait for that step too.
 _CHECK_EVENTS_SECONDS = 2
 
 # A walk through a tree. It deals with one directory at each step, and can be paused between them.
@@ -330,8 +332,9 @@ class Scheduler:
     ) -> None:
         path = visit.directory.path
         has_repaired = any(outcome.state == "repaired" for outcome in visit.outcomes)
-        # Until the first scan ends, `status` is incomplete anyway, and one report each is enough.
-        can_wait = self._scan_ended is None and self._copies.is_moving() and not visit.outcomes
+        # One report is enough for a small visit, and for any while `status` is still incomplete.
+        is_quick = unstored.size_bytes < LARGE_BYTES or self._scan_ended is None
+        can_wait = is_quick and self._copies.is_moving() and not visit.outcomes
         if has_repaired or not (can_wait or self._copies.is_idle()):
             # `status` need not wait for the copy. What could not be stored last time still stands.
             outcomes = [*visit.outcomes, *state.storing.troubles]

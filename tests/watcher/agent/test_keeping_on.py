@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from contextlib import closing
 
@@ -30,6 +31,7 @@ from schedulers import SteppedScheduler
 from runstow.store import ConflictError, Store
 from runstow.store.tensors.formats import detect
 from runstow.watcher import watches
+from runstow.watcher.agent.events import Hints
 from runstow.watcher.agent.job import Job
 from runstow.watcher.layouts.census import CensusLayout
 from runstow.watcher.recovery import margin
@@ -138,6 +140,20 @@ def test_setting_the_clock_neither_ends_nor_lengthens_a_wait(scheduler, run, clo
     clock.steady += 1000
     scheduler.step()
     assert not (run / "checkpoint-10").exists()
+
+
+def test_a_write_to_a_log_is_a_hint_but_wakes_nobody(run, store):
+    log = write(run / "metrics.jsonl", "{}\n")
+    woken = threading.Event()
+    hints = Hints(str(run), str(store.path), ShiftedClock(), woken.set)
+    try:
+        write(log, "{}\n{}\n")
+        assert wait_for(hints.take) == {str(run)} and not woken.is_set()
+        write(log, "{}\n")
+        write(run / "ckpt.pt", "x")
+        assert woken.wait(30)
+    finally:
+        hints.stop()
 
 
 def test_an_overflow_of_events_is_no_lasting_trouble(scheduler, run):
