@@ -8,6 +8,7 @@ from pathlib import Path
 import agent
 import manifests
 import packing
+import pushes
 import scale
 import storing
 import timing
@@ -15,7 +16,7 @@ import timing
 # Each part is called with a folder to work in and the options, and prints what it measured.
 PARTS = {
     part.__name__: part
-    for module in (storing, packing, scale, manifests, agent)
+    for module in (storing, packing, scale, pushes, manifests, agent)
     for part in module.PARTS
 }
 
