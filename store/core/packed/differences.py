@@ -10,8 +10,8 @@ import numpy as np
 from runstow.store.core.packed import runs
 
 _GAP_WIDTH = 4
-# A shorter run would not repay its own Huffman tables.
-_LEAST_RUN = 4096
+# A shorter run would not repay its Huffman tables, or the time to choose its rotation.
+_LEAST_RUN = 16384
 
 
 class _Layout(enum.IntEnum):
@@ -27,7 +27,8 @@ def compress(values: np.ndarray, base: np.ndarray) -> bytes:
     # zstd spends at least a bit on each byte, which is too much where most differences are zero.
     if 2 * np.count_nonzero(changed) < len(values):
         positions = np.flatnonzero(changed)
-        gaps = np.diff(positions, prepend=0).astype(f"<u{_GAP_WIDTH}")
+        gaps = positions.astype(f"<u{_GAP_WIDTH}")
+        gaps[1:] = np.diff(gaps)
         differences = _zigzag((values - base).take(positions))
         return bytes([_Layout.CHANGED]) + runs.compress(gaps) + runs.compress(differences)
     differences = _zigzag(values - base)

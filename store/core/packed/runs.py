@@ -1,5 +1,6 @@
 """A run: some unsigned integers, rotated by a few bits and compressed plane by plane."""
 
+import math
 import struct
 
 import numpy as np
@@ -12,6 +13,7 @@ _FRAME_SIZE = struct.Struct("<I")
 _ROTATIONS = 8
 _MOST_RUNS = 256
 _SAMPLE = 1024
+_N_LOG_N = np.array([0, *(n * math.log2(n) for n in range(1, _SAMPLE + 1))], np.float32)
 
 
 def compress(values: np.ndarray, rotation: int = 0) -> bytes:
@@ -64,25 +66,21 @@ def _rotate_left(values: np.ndarray, bits: int) -> np.ndarray:
     return rotated
 
 
-def sample(values: np.ndarray, count: int) -> np.ndarray:
-    """About `count` of the values. The step is odd, so that it meets every column of a matrix."""
-    return values[:: len(values) // count | 1]
-
-
 def best_rotation(values: np.ndarray) -> int:
     """The rotation with which a sample's planes have the least entropy.
 
     Each plane is coded on its own, so it is best if one has all the bits that are not noise.
     """
-    some = np.ascontiguousarray(sample(values, _SAMPLE))
-    rotated = np.stack([_rotate_left(some, bits) for bits in range(_ROTATIONS)])
+    # The step is odd, so that the sample meets every column of a matrix.
+    sample = values[:: (len(values) // _SAMPLE + 1) | 1].copy()
+    rotations = np.arange(_ROTATIONS, dtype=values.dtype)[:, None]
+    rotated = (sample << rotations) | (sample >> (8 * values.itemsize - rotations))
     # One histogram for each plane of each rotation, all from one call.
-    histogram_count = _ROTATIONS * values.itemsize
-    first_bins = 256 * np.arange(histogram_count).reshape(_ROTATIONS, 1, -1)
-    bins = first_bins + rotated.view(np.uint8).reshape(_ROTATIONS, len(some), -1)
-    counts = np.bincount(bins.ravel(), minlength=256 * histogram_count)
-    shares = counts.reshape(_ROTATIONS, -1, 256).astype(np.float32) / len(some)
-    bits = -np.sum(shares * np.log2(np.maximum(shares, 1e-9)), axis=2)
+    in_planes = rotated.view(np.uint8).reshape(_ROTATIONS, len(sample), -1).transpose(0, 2, 1)
+    bins = in_planes.astype(np.intp, order="C").reshape(-1, len(sample))
+    bins += 256 * np.arange(len(bins))[:, None]
+    counts = np.bincount(bins.ravel(), minlength=256 * len(bins)).reshape(_ROTATIONS, -1, 256)
+    bits = np.log2(len(sample)) - _N_LOG_N.take(counts).sum(axis=2) / len(sample)
     # A Huffman code takes a bit at least, and zstd's way around that takes about twice the entropy.
     bits = np.maximum(bits, np.minimum(2 * bits, 1 + bits / 4))
     return int(np.argmin(bits.sum(axis=1)))
