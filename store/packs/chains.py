@@ -41,6 +41,17 @@ class Chains:
             base = next_base
         return False
 
+    def end_of(self, piece: str) -> str | None:
+        """The piece that stands alone at the end of this one's chain, if that is whole."""
+        seen = set()
+        while piece in self.bases and piece not in seen:
+            seen.add(piece)
+            base = self.bases[piece]
+            if base is None:
+                return piece
+            piece = base
+        return None
+
     def _depth_of_dependents(self, piece: str, limit: int) -> int:
         """The length of the longest chain that leads to `piece`, counted up to the limit."""
         level = [piece]

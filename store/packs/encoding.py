@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from zlib_ng.zlib_ng import crc32
 
@@ -10,7 +10,8 @@ from runstow.store.core import objects
 from runstow.store.core.batch import Batch
 from runstow.store.core.packed import differences, pieces, planes, recipes
 from runstow.store.core.packed.pieces import BLOCK_BYTES, Index
-from runstow.store.core.packed.reader import check_piece
+from runstow.store.core.packed.reader import PackedSource, check_piece
+from runstow.store.core.packed.recipes import Recipe, Segment
 from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.packs.cuts import Cut, Range, cuts_of
 from runstow.store.system import disk, threads
@@ -28,6 +29,13 @@ class Base(NamedTuple):
     piece: str
     cut: Cut
     source: Source
+
+    @classmethod
+    def stored(cls, root: Root, piece: str) -> Self:
+        """A piece that is read from its own file. It may be part of no packed file any more."""
+        index = pieces.stored_index(root, piece)
+        cut = Cut(name=None, width=index.width, ranges=[Range(0, index.size)])
+        return cls(piece, cut, PackedSource(root, Recipe(piece, [Segment(piece, 0, index.size)])))
 
 
 class PiecePlan(NamedTuple):

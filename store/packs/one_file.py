@@ -23,6 +23,8 @@ _OVERHEAD_PER_PIECE_BYTES = 4096
 _MOST_BASES = 5
 _MOST_BASES_IF_SMALL = 15
 _DIFFERENCE_IS_SMALL_BELOW = 0.3
+# A shortcut makes more of a history depend on one piece, so it has to save much.
+_SHORTCUT_PAYS_BELOW = 0.5
 
 
 class FilePacker:
@@ -55,7 +57,7 @@ class FilePacker:
     def _plan(self, file: StoredFile, newer: StoredFile | None) -> list[PiecePlan]:
         """The pieces that are not stored yet, and those that would be smaller as differences."""
         chains = self._chains
-        bases = _possible_bases(newer) if newer else {}
+        neighbours = _possible_bases(newer) if newer else {}
         plans: dict[str, PiecePlan] = {}
         for cut, piece in file.cut_pieces:
             if piece in plans:
@@ -63,8 +65,9 @@ class FilePacker:
             is_stored = piece in chains.bases and self._root.has("pieces", piece)
             if is_stored and (file.is_new or chains.bases[piece]):
                 continue
-            base = bases.get((cut.name, cut.width, cut.size))
-            if base and self._is_good_base(base, PiecePlan(piece, cut), file):
+            neighbour = neighbours.get((cut.name, cut.width, cut.size))
+            base = self._choose_base(PiecePlan(piece, cut), file, neighbour) if neighbour else None
+            if base:
                 plans[piece] = PiecePlan(piece, cut, base)
                 # The link is noted at once, so that the file's next link sees it.
                 chains.link(piece, base.piece)
@@ -72,17 +75,27 @@ class FilePacker:
                 plans[piece] = PiecePlan(piece, cut)
         return list(plans.values())
 
-    def _is_good_base(self, base: Base, plan: PiecePlan, file: StoredFile) -> bool:
-        if not self._chains.allows(plan.piece, base.piece, _MOST_BASES_IF_SMALL):
-            return False
+    def _choose_base(self, plan: PiecePlan, file: StoredFile, neighbour: Base) -> Base | None:
+        """The tensor's next version; or if that one's chain is full, the piece at its end."""
+        chains = self._chains
+        if chains.allows(plan.piece, neighbour.piece, _MOST_BASES):
+            return self._if_smaller(plan, file, neighbour, _DIFFERENCE_PAYS_BELOW)
+        if chains.allows(plan.piece, neighbour.piece, _MOST_BASES_IF_SMALL):
+            return self._if_smaller(plan, file, neighbour, _DIFFERENCE_IS_SMALL_BELOW)
+        end = chains.end_of(neighbour.piece)
+        if end and chains.allows(plan.piece, end, _MOST_BASES):
+            return self._if_smaller(plan, file, Base.stored(self._root, end), _SHORTCUT_PAYS_BELOW)
+        return None
+
+    def _if_smaller(
+        self, plan: PiecePlan, file: StoredFile, base: Base, share: float
+    ) -> Base | None:
+        """`base`, if the difference from it would take under this share of the piece alone."""
         # Equal bytes may have been stored first as a tensor of another width.
         if pieces.stored_index(self._root, base.piece).width != plan.cut.width:
-            return False
-        share = sample_ratio(plan.cut, file.source, base) / sample_ratio(plan.cut, file.source)
-        if share < _DIFFERENCE_IS_SMALL_BELOW:
-            return True
-        is_short = self._chains.allows(plan.piece, base.piece, _MOST_BASES)
-        return is_short and share < _DIFFERENCE_PAYS_BELOW
+            return None
+        alone = sample_ratio(plan.cut, file.source)
+        return base if sample_ratio(plan.cut, file.source, base) < share * alone else None
 
     def _require_space(self, size_bytes: int) -> None:
         disk.require_space(self._root.path, size_bytes, self._margin_bytes)

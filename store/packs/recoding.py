@@ -11,11 +11,9 @@ from runstow.store.core.batch import Batch, CollectedError
 from runstow.store.core.caches import Cache
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.packed.pieces import Index
-from runstow.store.core.packed.reader import PackedSource, check_piece
-from runstow.store.core.packed.recipes import Recipe, Segment
+from runstow.store.core.packed.reader import check_piece
 from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.errors import DamageError, describe
-from runstow.store.packs.cuts import Cut, Range
 from runstow.store.packs.encoding import Base, PiecePlan, write_pieces
 from runstow.store.system import disk, progress
 
@@ -68,11 +66,11 @@ class Recoder:
 
     def _recode(self, index: Index, base: str) -> None:
         root = self._root
-        cut = Cut(name=None, width=index.width, ranges=[Range(0, index.size)])
-        plan = PiecePlan(index.hash, cut, Base(base, cut, _source_of(root, base, index.size)))
+        old = Base.stored(root, index.hash)
+        plan = PiecePlan(index.hash, old.cut, Base.stored(root, base))
         old_bytes = os.path.getsize(root.object_path("pieces", index.hash))
         with Batch(root, self._require_space) as batch:
-            (written,) = write_pieces(batch, _source_of(root, index.hash, index.size), [plan])
+            (written,) = write_pieces(batch, old.source, [plan])
             if written.stored_bytes >= old_bytes:
                 return
             # It replaces the only copy of its bytes.
@@ -87,8 +85,3 @@ class Recoder:
 
     def _require_space(self, size_bytes: int) -> None:
         disk.require_space(self._root.path, size_bytes, self._margin_bytes)
-
-
-def _source_of(root: Root, piece: str, size: int) -> PackedSource:
-    """A piece's plain bytes. It may be part of no file any more, and only a base."""
-    return PackedSource(root, Recipe(piece, [Segment(piece, 0, size)]))

@@ -134,8 +134,8 @@ def test_a_training_step_takes_little_space(dtype, step_size, most):
     assert len(stored) < most * old.nbytes
 
 
-@pytest.mark.parametrize(("step_size", "longest"), [(1e-6, 15), (1e-4, 5)])
-def test_only_small_differences_make_long_chains(store, step_size, longest):
+@pytest.mark.parametrize(("step_size", "longest", "alone"), [(1e-6, 15, 1), (1e-4, 5, 3)])
+def test_only_small_differences_make_long_chains(store, step_size, longest, alone):
     snapshots = [save({"w": weights}) for weights in _training("f2", step_size, saves=18)]
     for data in snapshots:
         put(store, data, "r")
@@ -146,5 +146,7 @@ def test_only_small_differences_make_long_chains(store, step_size, longest):
         return 1 + chain_length(bases[piece]) if bases[piece] else 0
 
     assert max(map(chain_length, bases)) == longest
+    # One more piece has no base: the header, which all snapshots share.
+    assert list(bases.values()).count(None) == alone + 1
     assert [read(store, entry.hash) for entry in store.log("r")] == snapshots[::-1]
     assert packed_stores.versions_of_differences(store) == {packed_stores.FEATURE}
