@@ -90,6 +90,9 @@ class Batch(ExitStack):
     def finish(self, fd: int, size: int) -> None:
         """Give a staged file the mode and the seal of an object."""
         os.fchmod(fd, self.root.object_mode)
+        self._seal(fd, size)
+
+    def _seal(self, fd: int, size: int) -> None:
         objects.seal(fd, size)
         if self._is_root_in_users_store:
             disk.hand_over(fd, self.root.path)
@@ -108,10 +111,12 @@ class Batch(ExitStack):
         # ext4 searches a folder's block entry by entry, and long names mean few entries a block.
         temp = f"{self.temp()}-{digest}"
         # This avoids disk.new_file, whose layers cost as much as a small file's system calls.
-        fd = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        fd = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, self.root.object_mode)
         try:
             disk.write_all(fd, data, 0)
-            self.finish(fd, len(data))
+            if self.root.shared:  # The umask may have taken the group's bits.
+                os.fchmod(fd, self.root.object_mode)
+            self._seal(fd, len(data))
         finally:
             os.close(fd)
         self.stage(area, digest, temp)
