@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from runstow.store.system import disk
@@ -17,6 +18,7 @@ ENVIRONMENT = os.environ | {
     "BORG_UNKNOWN_UNENCRYPTED_REPO_ACCESS_IS_OK": "yes",
 }
 ENVIRONMENT.pop("RUNSTOW_REMOTE", None)
+_REMOVING_THREADS = 8
 # A program that runs its arguments, and writes their peak memory in kB to the file `peak`.
 _NOTE_PEAK = """
 import resource, subprocess, sys
@@ -69,6 +71,10 @@ def warm(folder: Path) -> None:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a folder, in threads: with `discard`, each unlink may wait for the disk."""
+    if path.is_dir() and not path.is_symlink():
+        with ThreadPoolExecutor(_REMOVING_THREADS) as pool:
+            list(pool.map(disk.remove, map(str, path.iterdir())))
     disk.remove(str(path))
 
 
