@@ -10,13 +10,14 @@ import manifests
 import packing
 import pushes
 import scale
+import steady
 import storing
 import timing
 
 # Each part is called with a folder to work in and the options, and prints what it measured.
 PARTS = {
     part.__name__: part
-    for module in (storing, packing, scale, pushes, manifests, agent)
+    for module in (storing, packing, scale, pushes, manifests, agent, steady)
     for part in module.PARTS
 }
 

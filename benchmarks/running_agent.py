@@ -20,6 +20,7 @@ _LOWEST_PRIORITY = ["nice", "-n19", "ionice", "-c2", "-n7", "chrt", "-b", "0"]
 _USER_TICKS_FIELD = 11
 _SYSTEM_TICKS_FIELD = 12
 _POLL_SECONDS = 0.05
+_QUIET_SECONDS = 3
 _QUIET_SHARE = 0.03
 
 
@@ -49,14 +50,11 @@ class Agent:
 
     def wait_for_quiet(self) -> None:
         """Wait until the work that follows storing, such as retention, has ended too."""
-        while self.share_of_a_core(lambda: time.sleep(3)) > _QUIET_SHARE:
-            pass
-
-    def share_of_a_core(self, work: Callable[[], None]) -> float:
-        """The agent's share while the caller does `work`."""
-        before = self.cpu_seconds()
-        seconds = timing.per_call(work, 1)
-        return (self.cpu_seconds() - before) / seconds
+        while True:
+            before = self.cpu_seconds()
+            time.sleep(_QUIET_SECONDS)
+            if self.cpu_seconds() - before <= _QUIET_SHARE * _QUIET_SECONDS:
+                return
 
     def cpu_seconds(self) -> float:
         _, _, after_name = Path(f"/proc/{self._process.pid}/stat").read_text().rpartition(")")
