@@ -1,9 +1,12 @@
 """Which of a run's files are checkpoints, as far as their names tell, whatever wrote them."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+# The folders of a dataset repeat the same few file names.
+_REMEMBERED_NAMES = 4096
 _WORD_STARTS = r"(?<![a-z])"
 _NUMBER = r"[0-9]{1,18}(?![0-9]|-of-)"
 # In the order in which they give a name's step: `epoch=2-step=300.ckpt` is step 300.
@@ -109,6 +112,7 @@ def is_step_folder(path: str, families: Collection[str]) -> bool:
     return _BARE_NUMBER.fullmatch(name) is not None and f"{parent}{slash}#" in families
 
 
+@functools.lru_cache(_REMEMBERED_NAMES)
 def is_checkpoint_file(name: str) -> bool:
     if name.lower().endswith(_OTHER_SUFFIXES):
         return name.endswith(".json") and _SURE_WORD.match(name) is not None
