@@ -4,6 +4,7 @@ import os
 
 from runstow.store.repository import Member, Move
 from runstow.store.system.open_files import is_open_on_this_host
+from runstow.watcher.layouts import roles
 from runstow.watcher.recovery.candidates import Candidate
 from runstow.watcher.recovery.directory import RunDirectory
 
@@ -48,7 +49,7 @@ class Pacing:
         if not self._is_unattended:
             return 0
         now = self._clock.now()
-        large = (status for status in self._files.values() if status.st_size >= LARGE_BYTES)
+        large = (status for path, status in self._files.items() if _is_large_write(path, status))
         last_write = max((status.st_mtime for status in large if status.st_mtime <= now), default=0)
         seconds = last_write + min(_LULL_SECONDS, self._watch.stall_after) - now
         if seconds <= 0:
@@ -100,6 +101,11 @@ class Pacing:
         if due <= min(now, self._listed_at):
             return 0
         return max(due - now, _RELIST_SECONDS)
+
+
+def _is_large_write(path: str, status: os.stat_result) -> bool:
+    """A line that is added to a long log is none."""
+    return status.st_size >= LARGE_BYTES and not roles.is_log(os.path.basename(path))
 
 
 def _is_copied(status: os.stat_result) -> bool:

@@ -343,6 +343,14 @@ def test_tensors_are_synced_as_they_are_renamed_into_place(scheduler, run, monke
     assert synced.wait(30)
 
 
+def test_a_line_added_to_a_long_log_holds_back_no_checkpoint(run, store):
+    write(run / "w.npy", scenes.npy(np.ones(1_100_000)))
+    age(run)
+    write(run / "train.log", b"a line\n" * 1_300_000)
+    recover(run, unattended=True)
+    assert entries(store, "run/w.npy")
+
+
 def test_large_copies_wait_for_a_lull_but_not_for_ever(run, store, clock):
     def save_and_look(now, name):
         os.utime(write(run / name, scenes.npy(np.full(1_100_000, now))), (now - 1, now - 1))
