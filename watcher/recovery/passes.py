@@ -133,6 +133,10 @@ class Pass:
             visit.artifacts = [artifact for _, unit in units for artifact in unit.artifacts]
         except Exception as error:
             visit.outcomes.append(_outcome_of_error(directory.path, error))
+        postponed_until = visit.directory.view.postponed_until
+        if postponed_until is not None:
+            seconds = max(0, postponed_until - self._repository.clock.now())
+            visit.outcomes.append(Outcome.deferred(directory.path, seconds))
         self._apply_dismissals(visit)
         return visit
 

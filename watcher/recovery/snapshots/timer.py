@@ -78,10 +78,6 @@ class SnapshotTimer:
         self._runs: dict[str, _RunState] = {}
 
     def is_pending(self, directory: RunDirectory) -> bool:
-        """Whether `take_if_due` has anything to do or to say."""
-        return directory.view.postponed_until is not None or self._may_have_news(directory)
-
-    def _may_have_news(self, directory: RunDirectory) -> bool:
         """Whether the directory may have something that no snapshot has."""
         seen = self._seen.get(directory.path)
         if seen is None:
@@ -101,17 +97,9 @@ class SnapshotTimer:
         self._runs.setdefault(run_path, _RunState(taken_at=-_NEVER)).taken_at = -_NEVER
 
     def take_if_due(self, directory: RunDirectory, until_lull: float) -> list[Outcome]:
-        """The outcomes for this directory, some of which may ask for another look."""
-        outcomes = []
-        if self._may_have_news(directory):
-            outcomes += self._take_news_if_due(directory, until_lull)
-        postponed_until = directory.view.postponed_until
-        if postponed_until is not None:
-            seconds = max(0, postponed_until - self._clock.now())
-            outcomes.append(Outcome.deferred(directory.path, seconds))
-        return outcomes
-
-    def _take_news_if_due(self, directory: RunDirectory, until_lull: float) -> list[Outcome]:
+        """The outcomes for this directory, one of which may ask for another look."""
+        if not self.is_pending(directory):
+            return []
         run = directory.context.runs.around(directory.path)
         state = self._runs.get(run.path) or self._add(directory.context, run)
         self._note_changes(state, run, directory)
@@ -124,7 +112,7 @@ class SnapshotTimer:
             _, seconds = self._next(state)
         if state.troubled_directory == directory.path:
             outcomes += state.troubles
-        if self._may_have_news(directory):
+        if self.is_pending(directory):
             outcomes.append(Outcome.deferred(directory.path, max(seconds, until_lull)))
         return outcomes
 
