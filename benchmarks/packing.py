@@ -116,7 +116,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoints",
         type=lambda text: Path(text).resolve(),
-        help="what `checkpoints.py DIR` has built; else `pack` builds it, in about 10 minutes",
+        help="what `checkpoints.py DIR` has built; else `pack` builds it, in about 12 minutes",
     )
     parser.add_argument(
         "--sets",
