@@ -53,7 +53,7 @@ def apply(stored: memoryview, values: np.ndarray) -> None:
         values += _read_all(reader, values)
     else:
         order = np.argsort(_exponents(values), kind="stable")
-        np.add.at(values, order, _read_all(reader, values))
+        _add_at(values, order, _read_all(reader, values))
     if not reader.is_at_end():
         raise ValueError("the block goes on after its runs")
 
@@ -61,11 +61,17 @@ def apply(stored: memoryview, values: np.ndarray) -> None:
 def _apply_changes(reader: runs.Reader, values: np.ndarray) -> None:
     gaps = reader.read(_GAP_WIDTH, most=len(values))
     differences = reader.read(values.itemsize, most=len(gaps))
-    positions = gaps.astype(np.intp)
-    np.cumsum(positions, out=positions)
+    positions = np.cumsum(gaps.astype(np.intp))
     if len(differences) != len(gaps) or (positions[-1:] >= len(values)).any():
         raise ValueError("the changes don't fit the block")
-    np.add.at(values, positions, _unzigzag(differences))
+    _add_at(values, positions, _unzigzag(differences))
+
+
+def _add_at(values: np.ndarray, positions: np.ndarray, differences: np.ndarray) -> None:
+    # np.add.at would hold the GIL, and so keep the other threads from decoding.
+    in_place = np.zeros_like(values)
+    in_place[positions] = differences
+    values += in_place
 
 
 def _read_all(reader: runs.Reader, values: np.ndarray) -> np.ndarray:
