@@ -46,6 +46,9 @@ class Cut(NamedTuple):
             start = max(0, start - size)
         return b"".join(parts)
 
+    def block(self, source: Source, number: int) -> bytes:
+        return self.read(source, number * pieces.BLOCK_BYTES, pieces.BLOCK_BYTES)
+
 
 def cuts_of(source: Source) -> list[Cut]:
     contents = detect.read_if_sound(source)
@@ -77,6 +80,8 @@ class StoredFile(ExitStack):
         self._root = root
         self.digest = digest
         self.is_new = not root.has("packs", digest)
+        # Whether its pieces, as they are stored now, have been read back since it was opened.
+        self.is_read_back = False
         self.source = self.enter_context(objects.open_blob(root, digest))
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from contextlib import closing
 from runstow.store.core import features, objects
 from runstow.store.core.batch import Batch
 from runstow.store.core.packed import pieces, recipes
-from runstow.store.core.packed.reader import PackedSource
+from runstow.store.core.packed.reader import PackedSource, Proven
 from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.packs.chains import Chains
 from runstow.store.packs.cuts import StoredFile
@@ -48,7 +48,7 @@ class FilePacker:
         sound = {piece for _, piece in file.cut_pieces if piece in self._chains.bases}
         plans = self._plan(file, newer)
         try:
-            return self._write(file, plans, sound)
+            return self._write(file, plans, sound, _proven_pieces(newer))
         finally:
             # Not every planned link was made.
             for plan in plans:
@@ -100,7 +100,9 @@ class FilePacker:
     def _require_space(self, size_bytes: int) -> None:
         disk.require_space(self._root.path, size_bytes, self._margin_bytes)
 
-    def _write(self, file: StoredFile, plans: list[PiecePlan], sound: set[str]) -> int | None:
+    def _write(
+        self, file: StoredFile, plans: list[PiecePlan], sound: set[str], proven: Proven
+    ) -> int | None:
         """As `pack`. A piece in `sound` is replaced only by a smaller one."""
         with Batch(self._root, self._require_space) as batch:
             staged = []
@@ -122,19 +124,23 @@ class FilePacker:
                 if not _pays(file, growth_bytes + _OVERHEAD_PER_PIECE_BYTES * len(staged)):
                     return None
                 batch.stage_bytes("packs", file.digest, data)
-            if staged or file.is_new:
-                self._read_back(recipe, staged)
+            has_changed = bool(staged) or file.is_new
+            if has_changed:
+                self._read_back(recipe, staged, proven)
             for piece in _pieces_relied_on(recipe, staged):
                 batch.count_on("pieces", piece)
             if any(written.plan.base for written in staged):
                 features.declare(self._root, INTEGER_DIFFERENCES)
             batch.commit()
+        file.is_read_back = has_changed
         return growth_bytes
 
-    def _read_back(self, recipe: recipes.Recipe, staged: list[WrittenPiece]) -> None:
+    def _read_back(
+        self, recipe: recipes.Recipe, staged: list[WrittenPiece], proven: Proven
+    ) -> None:
         """Check new pieces before the commit, as one may replace the only copy of its bytes."""
         temps = {written.plan.piece: written.temp for written in staged}
-        with closing(PackedSource(self._root, recipe, temps)) as packed:
+        with closing(PackedSource(self._root, recipe, temps, proven)) as packed:
             if digest_of(packed) != recipe.hash:
                 raise objects.damaged(self._root, recipe.hash)
 
@@ -157,6 +163,13 @@ def _possible_bases(newer: StoredFile) -> dict[tuple[str | None, int, int], Base
         for cut, piece in newer.cut_pieces
         if cut.name
     }
+
+
+def _proven_pieces(newer: StoredFile | None) -> Proven:
+    """A file that has just been read back need not be decoded again for each older one."""
+    if newer is None or not newer.is_read_back:
+        return {}
+    return {piece: functools.partial(cut.block, newer.source) for cut, piece in newer.cut_pieces}
 
 
 def _pieces_relied_on(recipe: recipes.Recipe, staged: list[WrittenPiece]) -> set[str]:

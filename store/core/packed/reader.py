@@ -5,7 +5,7 @@ This module loads numpy and zstd, so commands that must start fast import it onl
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Self
 
@@ -29,6 +29,8 @@ _PAST_A_PIECE = "its recipe reaches past a piece"
 
 # The paths of pieces that are written but not yet stored, by their hashes.
 Staged = Mapping[str, str]
+# For pieces that have just been read back: a quicker way to the plain bytes of a block, by number.
+Proven = Mapping[str, Callable[[int], bytes]]
 
 
 class _PieceFile(NamedTuple):
@@ -106,10 +108,13 @@ class Piece(ExitStack):
                 raise pieces.damaged(self.index.hash, "its bases don't fit it")
         return bases
 
-    def block(self, number: int) -> bytes:
+    def block(self, number: int, proven: Proven | None = None) -> bytes:
         """The plain bytes of one block, checked against its CRC."""
-        whole, *on_top = reversed([self._own, *self._bases])
-        values = whole.values(number)
+        values = self._proven_base(number, proven or {})
+        on_top = [self._own]
+        if values is None:
+            whole, *on_top = reversed([self._own, *self._bases])
+            values = whole.values(number)
         for difference in on_top:
             difference.apply(number, values)
         data = values.tobytes()
@@ -117,6 +122,18 @@ class Piece(ExitStack):
             raise pieces.damaged(self.index.hash, f"its block {number} fails its CRC")
         progress.advance()
         return data
+
+    def _proven_base(self, number: int, proven: Proven) -> np.ndarray | None:
+        """The base's elements without decoding it again, if they still are what it decodes to."""
+        if not self._bases:
+            return None
+        base = self._bases[0].piece_index
+        if base.hash not in proven:
+            return None
+        data = proven[base.hash](number)
+        if crc32(data) != base.crc(number):
+            return None
+        return planes.elements(data, base.width).copy()
 
 
 def check_piece(root: Root, digest: str, staged: Staged | None = None) -> None:
@@ -141,10 +158,13 @@ class _Part(NamedTuple):
 class PackedSource:
     """A packed file's bytes, as a `Source`."""
 
-    def __init__(self, root: Root, recipe: Recipe, staged: Staged | None = None) -> None:
+    def __init__(
+        self, root: Root, recipe: Recipe, staged: Staged | None = None, proven: Proven | None = None
+    ) -> None:
         self._root = root
         self._segments = recipe.segments
         self._staged = staged
+        self._proven = proven
         self._starts = recipe.starts()
         self.size = self._starts[-1]
         # Headers are read in many small steps, all within a few blocks.
@@ -200,7 +220,7 @@ class PackedSource:
         """The whole block around a part. If the part leaves some of it unread, it is kept."""
         if part.block_number >= len(piece.index.blocks):
             raise FormatError(_PAST_A_PIECE)
-        block = piece.block(part.block_number)
+        block = piece.block(part.block_number, self._proven)
         if part.end - part.start < len(block):
             # The dict is replaced and never changed, because other threads are reading it.
             recent = list(self._recent.items())

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+from blake3 import blake3
 from helpers import cli, object_path, peak_bytes, put, read, rot, write
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 from runstow.store import DamageError
+from runstow.store.core.packed import differences
+from runstow.store.packs.one_file import FilePacker
 from runstow.store.system import disk
 
 
@@ -112,3 +115,60 @@ def test_tensors_that_trade_places_form_no_circle(store):
         put(store, data, "r")
         assert not store.pack(everything=True).problems
     assert [read(store, entry.hash) for entry in store.log("r")] == snapshots[::-1]
+
+
+def _put_history(store, count):
+    snapshots = list(_snapshots(count))
+    return snapshots, [put(store, data, "r") for data in snapshots]
+
+
+def test_reading_back_decodes_each_difference_once(store, monkeypatch):
+    _put_history(store, 5)
+    applied = []
+    real_apply = differences.apply
+    monkeypatch.setattr(differences, "apply", lambda *given: applied.append(real_apply(*given)))
+    store.pack(everything=True)
+    blocks_in_tensor = 2
+    assert len(applied) == 4 * blocks_in_tensor
+
+
+def test_a_difference_that_does_not_read_back_leaves_its_file_plain(store, monkeypatch):
+    snapshots, digests = _put_history(store, 2)
+    real_compress = differences.compress
+    monkeypatch.setattr(differences, "compress", lambda _, base: real_compress(base, base))
+    assert store.pack(everything=True).problems
+    assert object_path(store, digests[0]).read_bytes() == snapshots[0]
+
+
+def test_a_base_that_rots_after_its_reading_back_spoils_no_older_file(store, monkeypatch):
+    snapshots, digests = _put_history(store, 2)
+    real_pack = FilePacker.pack
+
+    def pack_then_rot(self, file, newer):
+        growth_bytes = real_pack(self, file, newer)
+        if newer is None:
+            rot(object_path(store, file.digest), len(snapshots[1]) - 9)
+        return growth_bytes
+
+    monkeypatch.setattr(FilePacker, "pack", pack_then_rot)
+    assert store.pack(everything=True).problems
+    assert [read(store, digest) for digest in digests] == snapshots
+
+
+def test_a_base_that_was_packed_earlier_is_decoded_though_it_is_plain_too(store):
+    old, new = _snapshots(2)
+    digest = put(store, new, "new")
+    store.pack(everything=True)
+    write(object_path(store, digest), new)
+    for path in store.path.glob("pieces/*/*"):
+        if path.stat().st_size > 500_000 and path.name != _hash_of_frozen(new):
+            rot(path)
+    store.rm("new")
+    older = put(store, old, "r")
+    store.tag("r", digest)
+    assert store.pack("r", everything=True).problems
+    assert object_path(store, older).read_bytes() == old
+
+
+def _hash_of_frozen(snapshot):
+    return blake3(load(snapshot)["frozen"].tobytes()).hexdigest()
