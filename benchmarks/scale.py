@@ -34,7 +34,7 @@ def _time_calls(store: Store) -> list[float]:
 def histories(work: Path, options: argparse.Namespace) -> None:
     """Print how long Python's calls take as one log and the number of refs grow."""
     print("\nlog entries and refs:   head  log(10)      put   ls PREFIX     gc")
-    for entries, count in ((10, 1), (100_000, 10_000), (1_000_000, _REFS)):
+    for entries, count in ((10, 1), (100_000, 1_000), (1_000_000, 10_000)):
         store = Store(work / "histories")
         forging.refs_alone(store, count, long_entries=entries)
         times = " ".join(f"{1000 * seconds:8.2f}" for seconds in _time_calls(store))
