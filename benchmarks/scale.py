@@ -105,6 +105,7 @@ def sizes(work: Path, options: argparse.Namespace) -> None:
     folder = work / "sizes"
     for title, build in builders.items():
         build(folder / "data")
+        timing.warm(folder / "data")
         row = f"  {title:<14}"
         for command in (put, put, "runstow verify"):
             seconds, peak_mb = timing.with_peak(command, folder)
