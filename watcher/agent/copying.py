@@ -1,7 +1,8 @@
 """The hand-over between the worker that repairs directories and those that copy from them.
 
 Visits are stored one at a time and in order, which is best for the disk. But one that has waited
-for a second goes beside the others if it is small, so that no checkpoint waits for a long copy.
+for a second goes beside the others, unless that makes two large copies. So no checkpoint waits for
+a far larger copy, nor for one of many small files.
 """
 
 import math
@@ -21,7 +22,7 @@ from runstow.watcher.recovery.passes import Pass, Unstored, Visit
 MAX_WAITING = 32
 # A copy that takes longer is a slow one, which nothing waits for.
 _QUICK_COPY_SECONDS = 1
-# A visit is small up to this size, and also at this share of each copy that is under way.
+# A visit is small up to this size, and also beside one of which it is at most this share.
 _SMALL_BYTES = 10**9
 _SMALL_SHARE = 1 / 4
 
@@ -162,13 +163,19 @@ class CopyQueue:
             ready = [copy for copy in self._waiting.values() if self._due_of(copy) <= now]
             if not ready:
                 return None
-            smallest = min(ready, key=lambda copy: copy.unstored.size_bytes)
-            copy = smallest if self._under_way else ready[0]
+            copy = self._first_among(ready)
             path = copy.visit.directory.path
             self._under_way[path] = self._waiting.pop(path)
             self._copiers_folders[path] = copy.folders
             self.quick_until = now + _QUICK_COPY_SECONDS
             return copy
+
+    def _first_among(self, ready: list[_Copy]) -> _Copy:
+        """One copier keeps to the order, so that every visit gets its turn. The rest go by size."""
+        oldest = ready[0]
+        if all(oldest.waiting_since < other.waiting_since for other in self._under_way.values()):
+            return oldest
+        return min(ready, key=lambda copy: copy.unstored.size_bytes)
 
     def _due_of(self, copy: _Copy) -> float:
         if not self._lookers_folders.isdisjoint(copy.folders):
@@ -185,4 +192,5 @@ def _may_go_beside(copy: _Copy, other: _Copy) -> bool:
     # A directory may have become a part of another since it was queued.
     if copy.unstored.run_path == other.unstored.run_path or copy.folders & other.folders:
         return False
-    return copy.unstored.size_bytes <= max(_SMALL_BYTES, _SMALL_SHARE * other.unstored.size_bytes)
+    smaller_bytes, larger_bytes = sorted((copy.unstored.size_bytes, other.unstored.size_bytes))
+    return smaller_bytes <= max(_SMALL_BYTES, _SMALL_SHARE * larger_bytes)

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -74,6 +74,23 @@ def test_beside_a_long_copy_the_small_ones_go_smallest_first(queue):
         assert queue.stored == ["/c", "/b"] and queue.due() == math.inf
     queue.copy_all_due()
     assert queue.stored[2:] == ["/a"]
+
+
+def test_a_large_checkpoint_goes_beside_a_long_copy_of_small_files(queue):
+    with queue.long_copy(10**6):
+        queue.add("/checkpoint", 20 * GB)
+        queue.copy_all_due()
+        assert queue.stored == ["/checkpoint"]
+
+
+def test_small_visits_that_keep_coming_do_not_pass_a_large_one_for_ever(queue):
+    with ExitStack() as stack:
+        with queue.reserving({"/large"}):
+            queue.add("/large", 20 * GB)
+            stack.enter_context(queue.long_copy(1))
+        queue.add("/later", 1)
+        queue.copy_all_due()
+    assert queue.stored == ["/large", "/later"]
 
 
 def test_a_directory_of_the_same_run_waits(queue):
