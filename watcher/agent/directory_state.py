@@ -47,7 +47,8 @@ class DirectoryState:
     due: float = math.inf  # when to look again, even if nothing changes
     is_hinted: bool = False  # an event says that it may have changed
     not_before: float = 0  # keeps a busy directory within its share of the CPU
-    repair_due: float = math.inf  # when a finding's wait ends, which no pause puts off
+    repair_due: float = math.inf  # when a job or a finding's wait ends; no pause puts it off
+    awaits_copier: bool = False  # one was in its folders, so that it could not be repaired
     countable_seconds: float = 0  # how much more of this visit's CPU time may lengthen the pause
     needed_attention: str = ""  # its path, or its run's if the trouble was with a snapshot
     repairing: Stage = field(default_factory=Stage)
@@ -56,7 +57,11 @@ class DirectoryState:
     @property
     def next_listing(self) -> float:
         paced = self.not_before if self.is_hinted else max(self.not_before, self.due)
-        return min(paced, self.repair_due)
+        return paced if self.awaits_copier else min(paced, self.repair_due)
+
+    def is_due(self, now: float) -> bool:
+        """Whether it needs a look though nothing has changed."""
+        return min(self.due, self.repair_due) <= now
 
     @property
     def troubles(self) -> tuple[Outcome, ...]:
@@ -77,13 +82,18 @@ class DirectoryState:
         self.not_before += counted_seconds / BUSY_SHARE
 
     def put_off(self, until: float) -> None:
-        """The directory could not be looked at, and is to be then."""
+        """A copier keeps the looker out. It tries again then, or for a repair, after the copy."""
         self.due = until
-        self.repair_due = math.inf
+        self.awaits_copier = True
+
+    def note_copy_end(self, cpu_seconds: float) -> None:
+        self.awaits_copier = False
+        self.lengthen_pause(cpu_seconds)
 
     def note_repair(self, outcomes: list[Outcome], now: float) -> None:
         """Begin a visit, with the outcomes of looking and repairing."""
         self.due = math.inf
+        self.awaits_copier = False
         waits = [outcome.look_again_in for outcome in outcomes if outcome.wait]
         self.repair_due = now + min(filter(None, waits), default=math.inf)
         self._note(self.repairing, outcomes, now)

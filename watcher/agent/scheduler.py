@@ -45,8 +45,7 @@ class Scheduler:
     """Scans a watch, repairs its directories, and queues those that have something to store.
 
     One thread calls `step`. Any may call `note_job_end`, and read `problem` and `last_scan`.
-    `wake` is called, on another
-    thread, when a step is needed sooner than the last one said.
+    `wake` is called, on another thread, when a step is needed sooner than the last one said.
     """
 
     def __init__(
@@ -170,14 +169,13 @@ class Scheduler:
             around = next((path for path in upwards(run_path) if path in self._known), run_path)
             for path, state in self._known.items():
                 if path == around or is_within(path, run_path):
-                    state.due = 0
-                    state.not_before = 0
+                    state.repair_due = 0
                     self._schedule(path)
 
     def _collect_copies(self) -> None:
         for path, copied in self._copies.collect(self.watch.path).items():
             if path in self._known:
-                self._known[path].lengthen_pause(copied.cpu_seconds)
+                self._known[path].note_copy_end(copied.cpu_seconds)
                 self._end_visit(path, copied.outcomes)
 
     def _visit_backlog(self) -> None:
@@ -280,7 +278,7 @@ class Scheduler:
         if isinstance(found, Outcome):
             state.note_repair([found], self._clock.monotonic())
             self._end_visit(found.path, [])
-        elif found.fingerprint != state.fingerprint or state.due <= self._clock.monotonic():
+        elif found.fingerprint != state.fingerprint or state.is_due(self._clock.monotonic()):
             self._tend_unless_copying(recovery, found, state)
         look_seconds = time.thread_time() - started_cpu
         state.pause_after_look(cpu_seconds, look_seconds, self._clock.monotonic())

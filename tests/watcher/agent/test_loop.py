@@ -26,8 +26,9 @@ from helpers import (
 from scenes import WRECKS
 from schedulers import SteppedScheduler
 
-from runstow.watcher.agent import copying
+from runstow.watcher.agent import copying, directory_state
 from runstow.watcher.agent.scheduler import Scheduler
+from runstow.watcher.recovery.passes import Pass
 from runstow.watcher.settings import Watch
 
 _SHORT_WAITS = ("--stall-after", "0.2s", "--abandon-after", "0.4s")
@@ -106,6 +107,27 @@ def test_a_directory_is_repaired_only_after_its_own_copy(run, store):
             time.sleep(1.5)
             assert cli_json("repairs") == []
         wait_for(lambda: cli_json("repairs"))
+
+
+def test_a_repair_that_a_copy_has_held_up_is_made_as_soon_as_that_ends(run, store, monkeypatch):
+    # So the pause after each look is as long as in a huge directory.
+    monkeypatch.setattr(directory_state, "BUSY_SHARE", 1e-9)
+    write(run / "w.npy", scenes.npy([1]))
+    watch = Watch("run", str(run), stall_after=0)
+    scheduler = SteppedScheduler(repository(store).create(), watch)
+
+    def end_the_job_during_the_copy(_pass, _visit):
+        monkeypatch.setattr(Pass, "store", store_visit)
+        WRECKS["glued_tail"](run)
+        scheduler.note_job_end(str(run))
+        scheduler.step()
+        assert cli_json("repairs") == []
+
+    store_visit = Pass.store
+    monkeypatch.setattr(Pass, "store", end_the_job_during_the_copy)
+    with closing(scheduler):
+        scheduler.step()
+    assert cli_json("repairs")
 
 
 def test_what_finds_the_queue_full_is_stored_later(run, store, monkeypatch):
