@@ -47,8 +47,9 @@ class Log:
 
     def add(self, stretch: jsonl.Stretch, *, escape_separators: bool = False) -> None:
         """Take in the next lines. Only a single line can have its separators escaped."""
-        if stretch.raw.endswith(b"\n"):
-            self.whole_bytes = min(self.size_bytes, stretch.offset + len(stretch.raw))
+        end = stretch.offset + len(stretch.raw)
+        if stretch.raw.endswith(b"\n") and end <= self.size_bytes:
+            self.whole_bytes = end
         if isinstance(stretch, jsonl.GoodLines):
             return
         line = stretch

@@ -221,6 +221,17 @@ def test_a_dataset_that_never_rests_is_still_checked_and_stored(run, store, live
     assert [entry.meta["rows"] for entry in entries(store, "run")] == [4, 3]
 
 
+def test_a_row_that_is_ended_during_the_look_is_not_stored_in_part(run, store, rows):
+    whole = (run / SHARD).read_bytes()
+    line = lines([rows[0] | {"chunk_id": 9}])
+    append(run / SHARD, line[:9])
+    recovery = Pass(repository().create(), Watch("run", str(run)), Mode(min_free=0))
+    (directory,) = recovery.directories(str(run))
+    append(run / SHARD, line[9:])
+    recovery.tend(directory)
+    assert read(store, f"run//{SHARD}") == whole
+
+
 def test_a_torn_shard_ends_the_postponing(run, live):
     append(run / SHARD, b'{"case_id"')
     assert rules(live.look()) == ["log-tail", "dataset-rows"]
