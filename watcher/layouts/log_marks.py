@@ -17,7 +17,7 @@ from runstow.store.producers import jsonl, pointers
 from runstow.store.system.source import open_file
 from runstow.store.system.versions import digest_of_versions
 from runstow.watcher.layouts.log_repairs import Faults, Log
-from runstow.watcher.layouts.view import View
+from runstow.watcher.layouts.view import RULES_VERSION, View
 
 # Verifying a log of this size costs less than the rest of a look.
 ALWAYS_VERIFIED_BYTES = 1 << 20
@@ -61,8 +61,8 @@ def read(view: View, path: str) -> Reading:
     """Judge as much of a log as was there when the view was listed."""
     status = view.files[path]
     key = f"mark:{path}"
-    inode = str(status.st_ino)
-    mark = _recalled(view, key, inode)
+    rules_and_inode = f"{RULES_VERSION}:{status.st_ino}"
+    mark = _recalled(view, key, rules_and_inode)
     ending = _ending_if_it_holds(view, path, mark)
     if ending is None:
         mark = _Mark(verified_at=view.now)
@@ -76,9 +76,8 @@ def read(view: View, path: str) -> Reading:
     )
     for stretch in stretches:
         log.add(stretch)
-        end = stretch.offset + len(stretch.raw)
-        if stretch.raw.endswith(b"\n") and end <= status.st_size:
-            mark.size_bytes = end
+        if log.whole_bytes > mark.size_bytes:
+            mark.size_bytes = log.whole_bytes
             mark.line_count += stretch.line_count
             mark.crc = zlib_ng.crc32(stretch.raw, mark.crc)
             mark.faults = log.faults
@@ -87,14 +86,14 @@ def read(view: View, path: str) -> Reading:
     mark.ending_crc = zlib_ng.crc32(ending)
     mark.version = view.version_of([path])
     mark.listed_bytes = status.st_size
-    view.memo.remember(key, inode, asdict(mark))
+    view.memo.remember(key, rules_and_inode, asdict(mark))
     if not mark.is_verified:
         view.postpone(until=mark.verified_at + view.watch.stall_after)
     return Reading(log, mark.is_verified)
 
 
-def _recalled(view: View, key: str, inode: str) -> _Mark:
-    fields = view.memo.recall(key, inode)
+def _recalled(view: View, key: str, version: str) -> _Mark:
+    fields = view.memo.recall(key, version)
     if fields is None:
         return _Mark()
     mark = _Mark(**fields)

@@ -88,6 +88,13 @@ def test_faults_keep_their_line_numbers_from_look_to_look(log, agent):
     assert f"line {LINES + 1} is damaged" in first and f"line {LINES + 3} is damaged" in second
 
 
+def test_a_log_is_judged_anew_when_the_rules_change(log, agent, monkeypatch):
+    monkeypatch.setattr(log_marks, "RULES_VERSION", 99)
+    before = bytes_read()
+    agent.look()
+    assert bytes_read() - before >= log.stat().st_size
+
+
 def _truncate(log):
     os.truncate(log, len(LINE))
     append(log, BAD_LINE)
