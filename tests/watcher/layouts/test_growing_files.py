@@ -228,6 +228,18 @@ def test_a_dataset_that_never_rests_is_still_checked_and_stored(run, store, live
     assert [entry.meta["rows"] for entry in entries(store, "run")] == [4, 3]
 
 
+def test_a_symlink_in_a_live_dataset_is_not_taken_for_a_new_checkpoint(run, rows, listed):
+    (run / "latest").symlink_to("cases")
+    time.sleep(0.02)  # The kernel's times are this coarse.
+    append(run / SHARD, lines([rows[0] | {"chunk_id": 8}]))
+    agent = Agent(run)
+    agent.look()
+    listed.clear()
+    append(run / SHARD, lines([rows[0] | {"chunk_id": 9}]))
+    agent.look(after=20)
+    assert listed == {"run", "manifests"}
+
+
 def test_a_row_that_is_ended_during_the_look_is_not_stored_in_part(run, store, rows):
     whole = (run / SHARD).read_bytes()
     line = lines([rows[0] | {"chunk_id": 9}])

@@ -157,7 +157,7 @@ class SnapshotTimer:
         self._seen[directory.path] = seen
         # A renamed folder keeps its files' ctimes, and a clock that was set back gives older ones.
         since_ns = 0
-        if before and (before.run_path, before.folders) == (run.path, seen.folders):
+        if before and _has_same_folders(before, seen, directory):
             was_set_back = before.newest_ctime_ns / 1e9 > self._clock.now()
             since_ns = 0 if was_set_back else before.newest_ctime_ns
         changed = _changed_other_than_logs(directory, since_ns)
@@ -240,6 +240,13 @@ def _seen_of(directory: RunDirectory, run: Run, *, is_stored: bool) -> _Seen:
     newest_ns = max((status.st_ctime_ns for status in view.files.values()), default=0)
     folders = hash(tuple(folder.path for folder in view.folders))
     return _Seen(run.path, directory.fingerprint, newest_ns, len(view.files), folders, is_stored)
+
+
+def _has_same_folders(before: _Seen, seen: _Seen, directory: RunDirectory) -> bool:
+    """A listing that has put off some folders can't tell. The next full one will."""
+    if before.run_path != seen.run_path:
+        return False
+    return before.folders == seen.folders or bool(directory.view.unlisted)
 
 
 def _changed_other_than_logs(directory: RunDirectory, since_ns: int) -> dict[str, os.stat_result]:
