@@ -84,7 +84,10 @@ class FilePacker:
             return self._if_smaller(plan, file, neighbour, _DIFFERENCE_IS_SMALL_BELOW)
         end = chains.end_of(neighbour.piece)
         if end and chains.allows(plan.piece, end, _MOST_BASES):
-            return self._if_smaller(plan, file, Base.stored(self._root, end), _SHORTCUT_PAYS_BELOW)
+            shortcut = Base.stored(self._root, end)
+            # Closing it only drops the sampled blocks, which each tensor's plan would hold on to.
+            with closing(shortcut.source):
+                return self._if_smaller(plan, file, shortcut, _SHORTCUT_PAYS_BELOW)
         return None
 
     def _if_smaller(
