@@ -4,7 +4,7 @@ import argparse
 import os
 import statistics
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 
 import data
@@ -15,7 +15,7 @@ import timing
 from steady import LINE
 
 _JOB = Path(__file__).resolve().with_name("saving_job.py")
-_PAIRS_PER_ROUND = 8
+_PAIRS_PER_ROUND = 16
 
 
 def _make_small_tensors(folder: Path, count: int) -> None:
@@ -39,7 +39,7 @@ def _arrive_and_wait(folder: Path, arrival: Path) -> str:
     for name in ("trained", "crashed"):
         (folder / "runs" / name).mkdir(parents=True)
     os.sync()
-    with running_agent.started(folder, 'stall_after = "2s"') as agent:
+    with running_agent.started(folder, 'stall_after = "3s"') as agent:
         scratch = agent.store.path / "tmp"
         arrival.rename(folder / "runs/arrived")
         agent.wait_until(lambda: any(scratch.glob("*/*")))
@@ -62,7 +62,7 @@ def small_tensors(work: Path, options: argparse.Namespace) -> None:
 
 
 def waits(work: Path, options: argparse.Namespace) -> None:
-    print("\nwaits of other runs, each including 2 s of quiet (stall_after)")
+    print("\nwaits of other runs, each including 3 s of quiet")
     folder = work / "behind-small"
     _make_small_tensors(folder / "data", 3000)
     print(f"  behind 3,000 small files: {_arrive_and_wait(folder, folder / 'data')}")
@@ -74,7 +74,11 @@ def waits(work: Path, options: argparse.Namespace) -> None:
 
 def _job_seconds(folder: Path, *, with_agent: bool) -> float:
     (folder / "runs/job").mkdir(parents=True)
-    with running_agent.started(folder) if with_agent else nullcontext():
+    with ExitStack() as stack:
+        # It starts in both cases, so that the disk has had the same rest.
+        stack.enter_context(running_agent.started(folder))
+        if not with_agent:
+            stack.close()
         seconds = timing.seconds(f"{sys.executable} {_JOB} runs/job", folder)
     timing.remove(folder)
     return seconds

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 
 os.chdir(sys.argv[1])
-weights = np.random.default_rng(0).standard_normal(50_000_000, np.float32)
-for step in range(15):
+weights = np.arange(50_000_000, dtype=np.float32)
+for step in range(8):
     weights[0] = step
     with open("save.tmp", "wb") as file:
         np.save(file, weights)
