@@ -30,10 +30,12 @@ class Question(NamedTuple):
 
 
 class _Newest(TypedDict):
-    """The newest record that has arrived. A remote that was emptied or set back lacks it."""
+    """This store's last record to arrive. A remote that was emptied or set back lacks it.
+
+    A peer's record would not do, since the peer sends it again.
+    """
 
     escaped: str
-    store_id: str
     time: str
 
 
@@ -53,13 +55,13 @@ class Backlog:
     def __init__(self, root: Root, url: str) -> None:
         self._root = root
         self._url = url
-        self._cache: Cache[_Sent] = Cache(root, "pushed")
         self._recent = recent.Reader(root)
-        self._sent = self._cache.read() or _nothing_sent()
+        self._sent = _cache(root).read() or _nothing_sent()
         # By escaped name, the version of each ref that is to be pushed.
         self._changed: dict[str, int] = {}
         self._is_scan_due = True
         self._is_saving_due = False
+        self._has_compared_only_some = False
 
     def scan(self) -> None:
         """Look at every log's size and times, which finds all changes, whoever made them."""
@@ -87,6 +89,10 @@ class Backlog:
         self._is_scan_due = False
         return bool(self._changed)
 
+    def is_comparison_due(self) -> bool:
+        """Whether the last push took other refs on trust, and it is time to compare them all."""
+        return self._has_compared_only_some and self._is_outdated()
+
     def push(self, question: Question) -> Pushed:
         """Send what has changed. The result covers those refs, and the ones in `question`."""
         from runstow.store.remotes import connecting
@@ -95,57 +101,57 @@ class Backlog:
         local = StoreEndpoint(opening.open_store(self._root))
         remote = connecting.open_target(self._root, self._url, unattended=True)
         self.has_changes()
-        both_sides = None
-        if not question.is_about_all and self._may_compare_some(id_of(remote)):
-            both_sides = self._list_some(local, remote, question.names)
-        compares_all = both_sides is None
-        if both_sides is None:
-            # Until this push has ended, nothing is known of the remote.
+        if not self._is_as_it_was_left(remote):
             self._changed = self._sent["versions"] | self._changed
             self._sent = _nothing_sent()
-            with suppress(OSError):
-                self._cache.remove()
-            both_sides = local.versions(""), remote.versions("")
-        ours, theirs = both_sides
+            forget(self._root)
+        # A bucket lists a thousand logs in one request, or one that is asked for by name.
+        are_many = len(self._changed) > len(self._sent["versions"])
+        compares_all = question.is_about_all or are_many or self._is_outdated()
+        if compares_all:
+            ours, theirs = local.versions(""), remote.versions("")
+        else:
+            some = self._changed_refs_and(question.names)
+            ours, theirs = local.versions_of(some), remote.versions_of(some)
         copier = LogCopier(
             local, source=local, target=remote, prefix="", content=Content.OF_NEW_ENTRIES
         )
         sent = copier.run(ours, theirs)
         arrived = {key: times for key, times in ours.items() if key not in copier.held_back}
-        self._note_arrived(local, arrived, held_back=copier.held_back)
+        self._clear(local, held_back=copier.held_back)
+        self._note_newest(local, arrived, theirs)
+        self._has_compared_only_some = not compares_all
         if compares_all:
             self._sent["remote"] = id_of(remote)
             self._sent["compared_all_at"] = self._root.clock.now()
-        if compares_all or self._is_saving_due:
-            self._cache.write(self._sent)
+        if compares_all or copier.held_back or self._is_saving_due:
+            _cache(self._root).write(self._sent)
             self._is_saving_due = False
         return Pushed(sent, arrived)
 
-    def _may_compare_some(self, remote_id: str) -> bool:
+    def _is_outdated(self) -> bool:
         age_seconds = self._root.clock.now() - self._sent["compared_all_at"]
-        is_fresh = 0 <= age_seconds < _COMPARE_ALL_AFTER_SECONDS
-        # A bucket lists a thousand logs in one request, or one that is asked for by name.
-        are_few = len(self._changed) <= len(self._sent["versions"])
-        return remote_id == self._sent["remote"] and is_fresh and are_few
+        return not 0 <= age_seconds < _COMPARE_ALL_AFTER_SECONDS
 
-    def _list_some(
-        self, local: StoreEndpoint, remote: Endpoint, names: Collection[str]
-    ) -> tuple[Versions, Versions] | None:
-        """How far the changed and the named refs go on each side. None if the remote lost some."""
+    def _is_as_it_was_left(self, remote: Endpoint) -> bool:
+        """Whether it is the same remote, has the newest record, and nobody called `forget`."""
+        from runstow.store.remotes.log_copier import id_of
+
         newest = self._sent["newest"]
-        if newest is None:
-            return None
-        escaped_names = {newest["escaped"], *self._changed}
-        escaped_names.update(Ref.recorded(self._root, name).escaped for name in names)
-        some = {escaped: refs.at(self._root, escaped) for escaped in escaped_names}
-        ours = local.versions_of(list(some.values()))
-        theirs = remote.versions_of(list(some.values()))
-        times = theirs.get(key_of(some[newest["escaped"]].name), {})
-        if times.get(newest["store_id"], "") < newest["time"]:
-            return None
-        return ours, theirs
+        if newest is None or id_of(remote) != self._sent["remote"]:
+            return False
+        ref = refs.at(self._root, newest["escaped"])
+        times = remote.versions_of([ref]).get(key_of(ref.name), {})
+        has_newest = times.get(self._root.id, "") >= newest["time"]
+        # In this order, since a push that sends that record again calls `forget` before it does.
+        return has_newest and _cache(self._root).has()
 
-    def _note_arrived(self, local: StoreEndpoint, arrived: Versions, held_back: set[str]) -> None:
+    def _changed_refs_and(self, names: Collection[str]) -> list[Ref]:
+        escaped_names = {Ref.recorded(self._root, name).escaped for name in names}
+        escaped_names.update(self._changed)
+        return [refs.at(self._root, escaped) for escaped in escaped_names]
+
+    def _clear(self, local: StoreEndpoint, held_back: set[str]) -> None:
         """Clear the backlog, but for the refs with the keys `held_back`."""
         versions = self._sent["versions"]
         versions |= self._changed
@@ -153,12 +159,29 @@ class Backlog:
         for key in held_back & local.refs.keys():
             escaped = local.refs[key].escaped
             self._changed[escaped] = versions.pop(escaped, listing.NO_LOGS)
-        for key, times in arrived.items():
-            for store_id, time in times.items():
-                newest = self._sent["newest"]
-                if newest is None or time > newest["time"]:
-                    escaped = local.refs[key].escaped
-                    self._sent["newest"] = _Newest(escaped=escaped, store_id=store_id, time=time)
+
+    def _note_newest(self, local: StoreEndpoint, arrived: Versions, before: Versions) -> None:
+        """`before` is what the remote had when this push began."""
+        own_id = self._root.id
+        times = {key: arrived[key][own_id] for key in arrived if own_id in arrived[key]}
+        just_sent = [key for key in times if before.get(key, {}).get(own_id) != times[key]]
+        key = max(just_sent or times, key=times.__getitem__, default=None)
+        if key is None:
+            return
+        newest = self._sent["newest"]
+        # What was just sent is the newest, even if the clock has been set back.
+        if just_sent or newest is None or times[key] > newest["time"]:
+            self._sent["newest"] = _Newest(escaped=local.refs[key].escaped, time=times[key])
+
+
+def forget(root: Root) -> None:
+    """Have the next unattended push of every process compare all refs."""
+    with suppress(OSError):
+        _cache(root).remove()
+
+
+def _cache(root: Root) -> Cache[_Sent]:
+    return Cache(root, "pushed")
 
 
 def _nothing_sent() -> _Sent:

@@ -9,7 +9,15 @@ from runstow.store.core import opening
 from runstow.store.core.root import Root
 from runstow.store.errors import ConflictError, DamageError, RunstowError, describe
 from runstow.store.history.refs import Ref
-from runstow.store.remotes import choosing, connecting, known_stores, push_state, setting, urls
+from runstow.store.remotes import (
+    backlog,
+    choosing,
+    connecting,
+    known_stores,
+    push_state,
+    setting,
+    urls,
+)
 from runstow.store.remotes.endpoint import Endpoint
 from runstow.store.remotes.keys import KEY_CHARS, Versions, key_of, readable_key
 from runstow.store.remotes.log_copier import Content, LogCopier
@@ -32,6 +40,8 @@ def push(root: Root, url: str, prefix: str = "") -> Pushed:
             f"no ref starts with {prefix!r}, so nothing was pushed; `runstow ls` lists the refs",
             stacklevel=3,
         )
+    # This may give an emptied remote only the record by which a backlog tells that it is whole.
+    backlog.forget(root)
     content = Content.OF_ALL_ENTRIES
     copier = LogCopier(local, source=local, target=remote, prefix=prefix, content=content)
     sent = copier.run(ours, remote.versions(prefix))

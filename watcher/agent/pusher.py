@@ -117,7 +117,8 @@ class Pusher:
             self._wakeup.clear()
             if self._must_stop.is_set() or not self._choice.is_still(self._remote):
                 return
-            if self._has_changes(backlog) or failures or self._must_push.is_set():
+            is_due = self._has_changes(backlog) or backlog.is_comparison_due()
+            if is_due or failures or self._must_push.is_set():
                 has_arrived = self._push(backlog)
                 failures = 0 if has_arrived else failures + 1
             if failures:

@@ -12,6 +12,7 @@ from runstow.store import Store, pushing
 from runstow.store.history import recent, records
 from runstow.store.pushing import Question
 from runstow.store.remotes.bucket_client import BucketClient
+from runstow.store.remotes.log_copier import LogCopier
 
 HOUR = 3600
 
@@ -143,6 +144,19 @@ def test_all_refs_are_compared_again_after_an_hour(store, hub, seconds):
     assert heads_at(hub) == heads(store)
 
 
+def test_refs_that_were_taken_on_trust_are_compared_even_if_nothing_follows(store, hub):
+    pushed_backlog(store, hub)
+    clock = ShiftedClock()
+    backlog = pushing.backlog(repository(store, clock), hub)
+    backlog.push(Question())
+    assert not backlog.is_comparison_due()
+    clock.pass_time(HOUR)
+    assert backlog.is_comparison_due()
+    assert len(backlog.push(Question()).arrived) == 4
+    clock.pass_time(HOUR)
+    assert not backlog.is_comparison_due()
+
+
 def test_a_ref_that_is_held_back_is_named_by_every_push_until_it_arrives(store, hub):
     backlog = pushed_backlog(store, hub)
     blob = object_path(store, put(store, b"damaged", "damaged"))
@@ -185,3 +199,61 @@ def test_a_bucket_is_asked_only_about_the_new_members_of_a_tree(
     copy = Store("copy")
     assert not copy.pull(bucket, "data").problems
     assert contents(copy.resolve("data")) == contents("data")
+
+
+def test_a_remote_that_another_process_began_to_refill_gets_everything(store, url, monkeypatch):
+    backlog = pushed_backlog(store, url)
+    remove_logs(url)
+    real_run = LogCopier.run
+
+    def die_after_the_newest(copier, ours, theirs):
+        real_run(copier, {key: ours[key] for key in ours if key.startswith("old/3")}, theirs)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LogCopier, "run", die_after_the_newest)
+        pushing.backlog(repository(store), url).push(Question(is_about_all=True))
+    backlog.push(Question())
+    assert heads_at(url) == heads(store)
+
+
+def test_a_remote_that_got_only_the_newest_ref_back_by_hand_gets_everything(store, hub):
+    backlog = pushed_backlog(store, hub)
+    remove_logs(hub)
+    store.push(hub, "old/3")
+    backlog.push(Question())
+    assert heads_at(hub) == heads(store)
+
+
+def test_a_remote_that_a_peer_has_refilled_gets_everything(store, hub):
+    backlog = pushed_backlog(store, hub)
+    peer = Store("peer")
+    put(peer, b"theirs", "theirs")
+    peer.push(hub)
+    store.pull(hub)
+    backlog.push(Question())
+    remove_logs(hub)
+    peer.push(hub)
+    backlog.push(Question())
+    assert heads_at(hub) == heads(store)
+
+
+def test_a_remote_that_is_set_back_is_noticed_after_the_clock_was_wrong(store, hub):
+    backlog = pushed_backlog(store, hub)
+    node = store._find("old/0").node
+    repository(store, ShiftedClock(wall=HOUR)).open().ref("future").move("put", node, {})
+    backlog.push(Question())
+    put(store, b"lost", "lost")
+    backlog.push(Question())
+    remove_logs(hub, "lost")
+    backlog.push(Question())
+    assert heads_at(hub) == heads(store)
+
+
+def test_a_ref_that_was_lost_and_is_held_back_is_named_after_a_restart(store, hub):
+    backlog = pushed_backlog(store, hub)
+    remove_logs(hub, "old/0")
+    os.unlink(object_path(Store(hub), store.hash("old/0")))
+    rot(object_path(store, store.hash("old/0")))
+    assert backlog.push(Question(["old/0"])).problem
+    assert pushing.backlog(repository(store), hub).push(Question()).problem
