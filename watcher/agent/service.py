@@ -132,6 +132,11 @@ def install(request: Request, folders: list[str], store: str | None, *, is_named
         store = None
     text = _configuration(service.config, existing, new, store)
     store = os.path.realpath(existing.store or store or service.default_store)
+    if not os.path.exists(service.config) and os.path.isdir(store):
+        notes.append(
+            f"the agent will pack older entries, after which runstow 0.1 can't open {store};"
+            f" if that is still in use, set pack = false in {service.config}"
+        )
     checks.require_watches(account, paths)
     checks.require_store(account, store, paths)
     try:

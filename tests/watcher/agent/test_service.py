@@ -30,12 +30,13 @@ def test_a_user_unit_runs_the_installed_command(tmp_path, monkeypatch, store):
     assert b"runstow" in subprocess.check_output([*shlex.split(start)[:4], "--version"], env={})
 
 
-def test_a_new_configuration_packs_and_an_existing_one_stays_as_it_is(tmp_path, run):
+def test_a_new_configuration_packs_and_an_existing_one_stays_as_it_is(tmp_path, run, store):
     path = tmp_path / "config/runstow/agent.toml"
-    cli("service", "install", "--user", run)
+    store.init()
+    assert "0.1 can't open" in cli("service", "install", "--user", run).err
     assert config.load(str(path)).pack
     path.write_text("keep_last = 5\n")
-    cli("service", "install", "--user", run)
+    assert "0.1 can't open" not in cli("service", "install", "--user", run).err
     assert not config.load(str(path)).pack
 
 
