@@ -20,6 +20,8 @@ _LEAST_PAUSE_SECONDS = 0.25
 # What a visit costs beyond this many listings went into new content, such as checking a
 # checkpoint. A pause for that would let the job rotate its next checkpoints away unseen.
 _MOST_LISTINGS_COUNTED = 8
+# The look that finds a checkpoint may have to wait for a lull, and then for the files to settle.
+_SHORT_PAUSES_AFTER_CHECKPOINT = 2
 
 
 def log_work_done(outcomes: list[Outcome]) -> None:
@@ -50,6 +52,8 @@ class DirectoryState:
     repair_due: float = math.inf  # when a job or a finding's wait ends; no pause puts it off
     awaits_copier: bool = False  # one was in its folders, so that it could not be repaired
     countable_seconds: float = 0  # how much more of this visit's CPU time may lengthen the pause
+    short_pause_end: float = 0  # when the pause would end if it counted the listing alone
+    short_pauses_left: int = 0
     needed_attention: str = ""  # its path, or its run's if the trouble was with a snapshot
     repairing: Stage = field(default_factory=Stage)
     storing: Stage = field(default_factory=Stage)
@@ -71,10 +75,23 @@ class DirectoryState:
 
     def pause_after_look(self, listing_seconds: float, look_seconds: float, now: float) -> None:
         """Start the pause before the next listing. Both costs are CPU time."""
+        self.short_pause_end = now + max(_LEAST_PAUSE_SECONDS, listing_seconds / BUSY_SHARE)
         self.countable_seconds = _MOST_LISTINGS_COUNTED * listing_seconds
         self.not_before = now
         self.lengthen_pause(listing_seconds + look_seconds)
-        self.not_before = max(self.not_before, now + _LEAST_PAUSE_SECONDS)
+        self.not_before = max(self.not_before, self.short_pause_end)
+        if self.short_pauses_left:
+            self.short_pauses_left -= 1
+            self._shorten_pause()
+
+    def note_checkpoint(self) -> None:
+        """An event has named one, and the job may rotate it away during a long pause."""
+        self.short_pauses_left = _SHORT_PAUSES_AFTER_CHECKPOINT
+        self._shorten_pause()
+
+    def _shorten_pause(self) -> None:
+        self.not_before = self.short_pause_end
+        self.countable_seconds = 0
 
     def lengthen_pause(self, cpu_seconds: float) -> None:
         counted_seconds = min(cpu_seconds, self.countable_seconds)

@@ -11,6 +11,7 @@ from watchdog.observers import Observer
 from watchdog.utils import BaseThread
 
 from runstow.store.errors import InputError
+from runstow.store.repository import checkpoint_names
 from runstow.store.system import disk
 from runstow.store.system.clock import Clock
 from runstow.store.system.paths import is_within
@@ -80,7 +81,7 @@ class Hints(events.FileSystemEventHandler):
         self._started = clock.monotonic()
         self._identity = _identity(path)
         self._lock = threading.Lock()
-        self._folders: set[str] = set()
+        self._folders: dict[str, bool] = {}
         self._has_woken = False  # since the last `take`
         self._warnings = _WarningListener(path, self._on_warning)
         logging.getLogger("watchdog").addHandler(self._warnings)
@@ -88,11 +89,11 @@ class Hints(events.FileSystemEventHandler):
         # The reader thread can die while the observer's own is_alive() stays true.
         self._threads = self._start_observer()
 
-    def take(self) -> set[str]:
-        """The folders that have had an event since the last call."""
+    def take(self) -> dict[str, bool]:
+        """The folders with events since the last call, and whether any was about a checkpoint."""
         with self._lock:
             taken = self._folders
-            self._folders = set()
+            self._folders = {}
             self._has_woken = False
         return taken
 
@@ -155,8 +156,9 @@ class Hints(events.FileSystemEventHandler):
         if isinstance(event, events.FileMovedEvent) and is_tensor_name(name):
             _make_durable(path)
         can_wait = isinstance(event, events.FileClosedEvent) and roles.is_log(name)
+        is_checkpoint = checkpoint_names.is_checkpoint_file(name) and not roles.is_log(name)
         with self._lock:
-            self._folders.add(folder)
+            self._folders[folder] = is_checkpoint or self._folders.get(folder, False)
             must_wake = not (can_wait or self._has_woken)
             self._has_woken |= must_wake
         if must_wake:

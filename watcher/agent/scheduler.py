@@ -155,9 +155,11 @@ class Scheduler:
 
     def _take_hints(self) -> None:
         """Mark the nearest known directory at or above each folder that had an event."""
-        for folder in self._hints.take():
+        for folder, has_checkpoint in self._hints.take().items():
             while folder not in self._known and is_within(os.path.dirname(folder), self.watch.path):
                 folder = os.path.dirname(folder)
+            if has_checkpoint and folder in self._known:
+                self._known[folder].note_checkpoint()
             self._hint(folder)
 
     def _take_job_ends(self) -> None:

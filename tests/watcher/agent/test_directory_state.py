@@ -21,6 +21,18 @@ def test_checking_and_copying_a_large_checkpoint_does_not_put_off_the_next():
     assert state.next_listing < 1001
 
 
+def test_around_a_checkpoint_the_pauses_count_the_listing_alone():
+    state = DirectoryState("/run", is_hinted=True)
+    pauses = []
+    for look in range(4):
+        state.pause_after_look(listing_seconds=0.2, look_seconds=0.2, now=0)
+        if look == 0:
+            state.note_checkpoint()
+        state.lengthen_pause(1)
+        pauses.append(state.next_listing)
+    assert pauses == pytest.approx([10, 10, 10, 70])
+
+
 def test_the_pause_puts_off_a_retry_but_no_repair():
     state = DirectoryState("/run")
     state.note_repair([Outcome.deferred("/run", 1)], now=1000)

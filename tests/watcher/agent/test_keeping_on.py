@@ -148,7 +148,7 @@ def test_a_write_to_a_log_is_a_hint_but_wakes_nobody(run, store):
     hints = Hints(str(run), str(store.path), ShiftedClock(), woken.set)
     try:
         write(log, "{}\n{}\n")
-        assert wait_for(hints.take) == {str(run)} and not woken.is_set()
+        assert wait_for(hints.take) == {str(run): False} and not woken.is_set()
         write(log, "{}\n")
         write(run / "ckpt.pt", "x")
         assert woken.wait(30)

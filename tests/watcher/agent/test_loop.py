@@ -130,6 +130,17 @@ def test_a_repair_that_a_copy_has_held_up_is_made_as_soon_as_that_ends(run, stor
     assert cli_json("repairs")
 
 
+def test_a_checkpoint_does_not_wait_for_all_that_the_last_visit_has_cost(run, store, monkeypatch):
+    monkeypatch.setattr(directory_state, "_MOST_LISTINGS_COUNTED", 10**9)
+    write(run / "w.npy", scenes.npy([1]))
+    watch = Watch("run", str(run), stall_after=0)
+    with closing(SteppedScheduler(repository(store).create(), watch)) as scheduler:
+        scheduler.step()
+        scheduler._known[str(run)].lengthen_pause(cpu_seconds=100)
+        write(run / "step_1.safetensors", scenes.weights(1))
+        wait_for(lambda: scheduler.step() and entries(store, "run/step_1.safetensors"))
+
+
 def test_what_finds_the_queue_full_is_stored_later(run, store, monkeypatch):
     monkeypatch.setattr(copying, "MAX_WAITING", 2)
     for number in range(7):
