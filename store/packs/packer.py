@@ -46,7 +46,6 @@ class Packer:
         self._recoder = Recoder(root, margin_bytes)
         self._unpaying = unpaying.read(root)
         self._stay_plain: set[str] = set()
-        self._packed_now: set[str] = set()
         self._result = Packed()
 
     def run(self, prefix: str = "") -> Packed:
@@ -113,21 +112,21 @@ class Packer:
         if growth_bytes is None:
             self._unpaying.add(file.digest)
         else:
-            self._packed_now.add(file.digest)
             self._result.bytes_after += growth_bytes
 
     def _finish(self, file: StoredFile) -> None:
         file.close()
         if file.digest not in self._stay_plain:
-            self._drop_plain(file.digest)
+            self._drop_plain(file)
 
-    def _drop_plain(self, digest: str) -> None:
+    def _drop_plain(self, file: StoredFile) -> None:
         root = self._root
+        digest = file.digest
         path = root.object_path("blobs", digest)
         status = disk.lstat(path)
         if status is None:
             return
-        if digest not in self._packed_now:
+        if not (file.is_new and file.is_read_back):
             # Its packer was killed, or it was put again, so the pack may not be sound or synced.
             try:
                 objects.check_pack(root, digest)

@@ -172,3 +172,20 @@ def test_a_base_that_was_packed_earlier_is_decoded_though_it_is_plain_too(store)
 
 def _hash_of_frozen(snapshot):
     return blake3(load(snapshot)["frozen"].tobytes()).hexdigest()
+
+
+def _path_of_piece(store, values):
+    return object_path(store, blake3(values.tobytes()).hexdigest(), "pieces")
+
+
+def test_a_file_that_was_put_again_stays_plain_when_a_newer_one_is_packed(store):
+    generator = np.random.default_rng(0)
+    old, new = generator.integers(0, 256, size=(2, 100_000), dtype="u1")
+    digest = put(store, save({"w": old}), "r")
+    store.pack(everything=True)
+    rot(_path_of_piece(store, old))
+    put(store, save({"w": old}), "r")
+    put(store, save({"w": new}), "r")
+    problems = store.pack(everything=True).problems
+    assert read(store, digest) == save({"w": old})
+    assert problems
