@@ -5,7 +5,7 @@ from contextlib import closing
 
 from runstow.store.core import features, objects
 from runstow.store.core.batch import Batch
-from runstow.store.core.packed import pieces, recipes
+from runstow.store.core.packed import recipes
 from runstow.store.core.packed.reader import PackedSource, Proven
 from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.packs.chains import Chains
@@ -94,9 +94,6 @@ class FilePacker:
         self, plan: PiecePlan, file: StoredFile, base: Base, share: float
     ) -> Base | None:
         """`base`, if the difference from it would take under this share of the piece alone."""
-        # Equal bytes may have been stored first as a tensor of another width.
-        if pieces.stored_index(self._root, base.piece).width != plan.cut.width:
-            return None
         alone = sample_ratio(plan.cut, file.source)
         return base if sample_ratio(plan.cut, file.source, base) < share * alone else None
 

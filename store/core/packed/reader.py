@@ -46,6 +46,8 @@ class _PieceFile(NamedTuple):
 
     def apply(self, number: int, values: np.ndarray) -> None:
         """Turn the base's elements of one block into this piece's."""
+        # Equal bytes are one piece, so the base may be stored as a tensor of another width.
+        values = values.view(f"<u{self.piece_index.width}")
         with self._decoding(number) as stored:
             if self.piece_index.is_xor:
                 values ^= self._join_planes(number, stored)
@@ -103,8 +105,7 @@ class Piece(ExitStack):
             base = self._open(index.base)
             bases.append(base)
             index = base.piece_index
-            has_same_shape = index.size == self.index.size and index.width == self.index.width
-            if len(bases) >= _MAX_CHAIN or not has_same_shape:
+            if len(bases) >= _MAX_CHAIN or index.size != self.index.size:
                 raise pieces.damaged(self.index.hash, "its bases don't fit it")
         return bases
 

@@ -4,7 +4,7 @@ from blake3 import blake3
 from helpers import cli, object_path, peak_bytes, put, read, rot, write
 from safetensors.numpy import load, save
 
-from runstow.store import DamageError
+from runstow.store import DamageError, Store
 from runstow.store.core.packed import differences
 from runstow.store.packs.one_file import FilePacker
 from runstow.store.system import disk
@@ -189,3 +189,36 @@ def test_a_file_that_was_put_again_stays_plain_when_a_newer_one_is_packed(store)
     problems = store.pack(everything=True).problems
     assert read(store, digest) == save({"w": old})
     assert problems
+
+
+def _three_steps():
+    """Weights of which each differs from the last in one value."""
+    first = np.random.default_rng(0).normal(size=50_000).astype("f4")
+    return [first + (np.arange(first.size) < step) for step in range(3)]
+
+
+def test_a_piece_that_is_written_again_in_another_width_is_still_a_base(store):
+    first, second, third = _three_steps()
+    put(store, save({"w": first}), "floats")
+    put(store, save({"w": second}), "floats")
+    put(store, save({"w": second.view("u1")}), "bytes")
+    store.pack("floats", everything=True)
+    store.pack("bytes", everything=True)
+    put(store, save({"w": third.view("u1")}), "bytes")
+    assert not store.pack(everything=True).problems
+    assert read(store, "floats@{1}") == save({"w": first})
+
+
+def test_a_remote_may_have_a_base_in_another_width(store, bucket):
+    first, second, _ = _three_steps()
+    other = Store("other")
+    put(other, save({"w": second.view("u2")}), "halves")
+    other.pack(everything=True)
+    other.push(bucket)
+    put(store, save({"w": first}), "floats")
+    put(store, save({"w": second}), "floats")
+    store.pack(everything=True)
+    store.push(bucket)
+    fresh = Store("fresh")
+    fresh.pull(bucket)
+    assert read(fresh, "floats@{1}") == save({"w": first})
