@@ -90,9 +90,17 @@ class Sweep:
         except DamageError as error:
             raise DamageError(f"{error}; gc has deleted no piece of any pack") from None
         released = pieces.with_bases(root, self._pieces_of_removed_packs, lenient=True)
-        for digest in objects.each(root, "pieces"):
-            path = root.object_path("pieces", digest)
-            if digest not in needed and (digest in released or not self._is_young(path)):
+        unneeded = {
+            digest: root.object_path("pieces", digest)
+            for digest in objects.each(root, "pieces")
+            if digest not in needed
+        }
+        young = [
+            digest for digest in unneeded.keys() - released if self._is_young(unneeded[digest])
+        ]
+        in_grace = pieces.with_bases(root, young, lenient=True)
+        for digest, path in unneeded.items():
+            if digest not in in_grace:
                 self._remove_object(path)
 
     def _remove_object(self, path: str) -> None:

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from runstow.store.core import features, objects
 from runstow.store.core.batch import Batch
-from runstow.store.core.packed import recipes
+from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.packed.reader import PackedSource, Proven
 from runstow.store.core.root import INTEGER_DIFFERENCES, Root
 from runstow.store.packs.chains import Chains
@@ -124,15 +124,15 @@ class FilePacker:
                 if not _pays(file, growth_bytes + _OVERHEAD_PER_PIECE_BYTES * len(staged)):
                     return None
                 batch.stage_bytes("packs", file.digest, data)
-            has_changed = bool(staged) or file.is_new
-            if has_changed:
-                self._read_back(recipe, staged, proven)
-            for piece in _pieces_relied_on(recipe, staged):
+            elif not staged:
+                return 0
+            self._read_back(recipe, staged, proven)
+            for piece in _pieces_relied_on(self._root, recipe, staged):
                 batch.count_on("pieces", piece)
             if any(written.plan.base for written in staged):
                 features.declare(self._root, INTEGER_DIFFERENCES)
             batch.commit()
-        file.is_read_back = has_changed
+        file.is_read_back = True
         return growth_bytes
 
     def _read_back(
@@ -172,8 +172,9 @@ def _proven_pieces(newer: StoredFile | None) -> Proven:
     return {piece: functools.partial(cut.block, newer.source) for cut, piece in newer.cut_pieces}
 
 
-def _pieces_relied_on(recipe: recipes.Recipe, staged: list[WrittenPiece]) -> set[str]:
-    """The pieces that the file needs, and that were in the store already."""
+def _pieces_relied_on(root: Root, recipe: recipes.Recipe, staged: list[WrittenPiece]) -> set[str]:
+    """The pieces that the file needs, with their bases, that were in the store already."""
     needed = {segment.piece for segment in recipe.segments}
     needed |= {written.plan.base.piece for written in staged if written.plan.base}
-    return needed - {written.plan.piece for written in staged}
+    new = {written.plan.piece for written in staged}
+    return pieces.with_bases(root, needed - new) - new

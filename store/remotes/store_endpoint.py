@@ -128,7 +128,7 @@ class StoreEndpoint:
             recipe = recipes.decode(file.read(0, file.size), digest)
         if digest_of(PackedSource(self.root, recipe)) != digest:
             raise damaged_copy(digest)
-        for piece in {segment.piece for segment in recipe.segments}:
+        for piece in pieces.with_bases(self.root, {segment.piece for segment in recipe.segments}):
             batch.count_on("pieces", piece)
         batch.stage("packs", digest, temp)
 

@@ -1,10 +1,14 @@
+import os
+import time
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from blake3 import blake3
 from helpers import cli, object_path, peak_bytes, put, read, rot, write
 from safetensors.numpy import load, save
 
-from runstow.store import DamageError, Store
+from runstow.store import ConflictError, DamageError, Store
 from runstow.store.core.packed import differences
 from runstow.store.packs.one_file import FilePacker
 from runstow.store.system import disk
@@ -222,3 +226,38 @@ def test_a_remote_may_have_a_base_in_another_width(store, bucket):
     fresh = Store("fresh")
     fresh.pull(bucket)
     assert read(fresh, "floats@{1}") == save({"w": first})
+
+
+def _leave_a_difference_without_its_recipe(store):
+    """As a `pack` does that is killed within a commit. Its base's file is then removed."""
+    first, second, _ = _three_steps()
+    old = put(store, save({"w": first}), "r")
+    put(store, save({"w": second}), "r")
+    store.tag("kept", old)
+    store.pack(everything=True)
+    object_path(store, old, "packs").unlink()
+    put(store, save({"w": first}), "kept")
+    store.rm("r")
+    return first, second
+
+
+def test_gc_keeps_the_base_of_a_piece_that_it_keeps_for_being_young(store):
+    first, second = _leave_a_difference_without_its_recipe(store)
+    os.utime(_path_of_piece(store, first), (time.time() + 99,) * 2)
+    store.gc(grace=0)
+    assert _path_of_piece(store, first).exists()
+    assert _path_of_piece(store, second).exists()
+
+
+def test_a_file_stays_plain_if_a_base_goes_after_the_reading_back(store, monkeypatch):
+    first, second = _leave_a_difference_without_its_recipe(store)
+    real_read_back = FilePacker._read_back
+
+    def read_back_then_collect(*arguments):
+        real_read_back(*arguments)
+        _path_of_piece(store, second).unlink()
+
+    monkeypatch.setattr(FilePacker, "_read_back", read_back_then_collect)
+    with suppress(ConflictError):
+        store.pack("kept", everything=True)
+    assert read(store, "kept") == save({"w": first})
