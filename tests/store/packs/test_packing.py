@@ -213,19 +213,16 @@ def test_a_piece_that_is_written_again_in_another_width_is_still_a_base(store):
     assert read(store, "floats@{1}") == save({"w": first})
 
 
-def test_a_remote_may_have_a_base_in_another_width(store, bucket):
+def test_a_remote_may_have_a_base_in_another_width(store):
     first, second, _ = _three_steps()
-    other = Store("other")
-    put(other, save({"w": second.view("u2")}), "halves")
-    other.pack(everything=True)
-    other.push(bucket)
+    hub = Store("hub")
+    put(hub, save({"w": second.view("u2")}), "halves")
+    hub.pack(everything=True)
     put(store, save({"w": first}), "floats")
     put(store, save({"w": second}), "floats")
     store.pack(everything=True)
-    store.push(bucket)
-    fresh = Store("fresh")
-    fresh.pull(bucket)
-    assert read(fresh, "floats@{1}") == save({"w": first})
+    store.push(hub.path)
+    assert read(hub, "floats@{1}") == save({"w": first})
 
 
 def _leave_a_difference_without_its_recipe(store):
