@@ -89,6 +89,11 @@ class DirectoryState:
         self.short_pauses_left = _SHORT_PAUSES_AFTER_CHECKPOINT
         self._shorten_pause()
 
+    def note_job_end(self) -> None:
+        """Its repairs may be due now, and its last snapshot is as urgent as a checkpoint."""
+        self.repair_due = 0
+        self.note_checkpoint()
+
     def _shorten_pause(self) -> None:
         self.not_before = self.short_pause_end
         self.countable_seconds = 0

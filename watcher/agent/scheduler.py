@@ -163,7 +163,6 @@ class Scheduler:
             self._hint(folder)
 
     def _take_job_ends(self) -> None:
-        """Repairs that have waited may be due now, and a snapshot is."""
         while self._ended_runs:
             run_path = self._ended_runs.popleft()
             self._snapshot_timer.note_job_end(run_path)
@@ -171,7 +170,7 @@ class Scheduler:
             around = next((path for path in upwards(run_path) if path in self._known), run_path)
             for path, state in self._known.items():
                 if path == around or is_within(path, run_path):
-                    state.repair_due = 0
+                    state.note_job_end()
                     self._schedule(path)
 
     def _collect_copies(self) -> None:

@@ -33,6 +33,15 @@ def test_around_a_checkpoint_the_pauses_count_the_listing_alone():
     assert pauses == pytest.approx([10, 10, 10, 70])
 
 
+def test_the_snapshot_after_a_jobs_end_waits_only_for_the_short_pause():
+    state = DirectoryState("/run", not_before=2000)
+    state.note_job_end()
+    assert state.next_listing == 0
+    state.note_repair([Outcome.deferred("/run", 2)], now=1000)
+    state.pause_after_look(listing_seconds=0.2, look_seconds=1, now=1000)
+    assert state.next_listing == pytest.approx(1010)
+
+
 def test_the_pause_puts_off_a_retry_but_no_repair():
     state = DirectoryState("/run")
     state.note_repair([Outcome.deferred("/run", 1)], now=1000)
