@@ -128,18 +128,28 @@ def _heal_packs(
         if elsewhere and not _is_plain(root, digest):
             with suppress(RunstowError):
                 elsewhere.fetch_plain(digest)
-    for piece in broken_pieces:
-        with locking.sweeping(root):
-            _quarantine(root, "pieces", piece)
-        whole = _plain_file_with(root, piece, broken_packs)
-        if whole:
-            with suppress(RunstowError):
-                rebuild_piece(root, whole, piece)
+    tried: set[str] = set()
+    while broken_pieces:
+        for piece in broken_pieces:
+            _heal_piece(root, piece, broken_packs, rebuild_piece)
+        tried.update(broken_pieces)
+        # A piece's own damage shows only once its bases are whole.
+        left = verify.piece_problems(root, broken_packs)
+        broken_pieces = [problem.what for problem in left if problem.what not in tried]
     with locking.sweeping(root):
         for digest in broken_packs:
             # A pack that lacks one piece stays: that piece may yet be found, and the rest is good.
             if _is_plain(root, digest) or not recipes.pieces_of(root, digest, lenient=True):
                 _quarantine(root, "packs", digest)
+
+
+def _heal_piece(root: Root, piece: str, packs: list[str], rebuild_piece: RebuildPiece) -> None:
+    with locking.sweeping(root):
+        _quarantine(root, "pieces", piece)
+    whole = _plain_file_with(root, piece, packs)
+    if whole:
+        with suppress(RunstowError):
+            rebuild_piece(root, whole, piece)
 
 
 def _plain_file_with(root: Root, piece: str, packs: list[str]) -> str | None:

@@ -110,7 +110,7 @@ def verify(root: Root) -> tuple[Verified, Marks]:
     """Hash every object, and check that all is here that the logs and repairs name."""
     result = _check_objects(root)
     broken_packs = [problem.what for problem in result.problems if problem.kind == "pack"]
-    result.problems += _piece_problems(root, broken_packs)
+    result.problems += piece_problems(root, broken_packs)
     with ExitStack() as stack:
         if os.access(root.path, os.W_OK):
             views.drop_damaged(root)
@@ -176,7 +176,7 @@ def _pieces_needed_by(root: Root, packs: list[str]) -> set[str]:
     return pieces.with_bases(root, named, lenient=True)
 
 
-def _piece_problems(root: Root, broken_packs: list[str]) -> Iterator[Problem]:
+def piece_problems(root: Root, broken_packs: list[str]) -> Iterator[Problem]:
     """The pieces that are at fault themselves, rather than through their base."""
     faults = {}
     for digest in sorted(_pieces_needed_by(root, broken_packs)):

@@ -258,3 +258,16 @@ def test_a_file_stays_plain_if_a_base_goes_after_the_reading_back(store, monkeyp
     with suppress(ConflictError):
         store.pack("kept", everything=True)
     assert read(store, "kept") == save({"w": first})
+
+
+def test_two_damaged_pieces_in_one_chain_are_both_healed(store):
+    steps = _three_steps()
+    for number, values in enumerate(steps):
+        store.put(write(f"{number}.safetensors", save({"w": values})), "r")
+    store.pack(everything=True)
+    os.unlink("0.safetensors")
+    for values in steps[1:]:
+        rot(_path_of_piece(store, values), offset=0)
+    assert store.verify(repair=True).is_sound
+    assert read(store, "r@{2}") == save({"w": steps[0]})
+    assert not store.pack(everything=True).problems
