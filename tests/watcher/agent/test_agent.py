@@ -221,7 +221,7 @@ def _finds(scheduler, store, path):
 
 
 def _deafen(scheduler, monkeypatch):
-    monkeypatch.setattr(scheduler._hints, "take", set)
+    monkeypatch.setattr(scheduler._hints, "take", dict)
 
 
 def test_events_find_files_in_new_and_moved_directories(scheduler, store, run):
