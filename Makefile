@@ -21,7 +21,8 @@ lint: .venv/installed-lint
 	.ci/types
 	.ci/layers
 
-bench: .venv/installed
+# The pushes are measured with the tests' S3 server.
+bench: .venv/installed-test
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(BIN)/python:

@@ -4,6 +4,7 @@ z4ai and ZipNN are measured too, if $PACK_PEERS_PYTHON names a Python that has t
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import statistics
@@ -33,6 +34,10 @@ class _Measured(NamedTuple):
 
 
 def pack(work: Path, options: argparse.Namespace) -> None:
+    can_train = all(map(importlib.util.find_spec, ("torch", "transformers")))
+    if not options.checkpoints and not can_train:
+        print("\npack: skipped, as it needs --checkpoints, or torch and transformers")
+        return
     sets = options.checkpoints or checkpoints.build(work / "checkpoints")
     print("\n`pack --all` of one ref's history, and `runstow cat` of its entries; speeds in MB/s")
     _print_row("set", "tool", ["of raw", "pack", "oldest", "newest", "slowest", "peak MB"])
