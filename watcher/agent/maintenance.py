@@ -331,6 +331,7 @@ class Maintenance:
             log.error(
                 "%s is damaged: %s; run `runstow verify --repair`", damage.hash[:12], damage.why
             )
+            self._metrics_task.request()
 
     def _pack(self) -> None:
         packed = self._upkeep.pack(margin.margin_bytes(self._repository, self._config.min_free))
@@ -341,6 +342,7 @@ class Maintenance:
                 show_size(packed.bytes_before),
                 show_size(packed.bytes_after),
             )
+            self._metrics_task.request()
         if packed.problems:
             raise DamageError(packed.problems[0])
 
