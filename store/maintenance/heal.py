@@ -42,12 +42,33 @@ def repair(root: Root, elsewhere: Elsewhere | None, rebuild_piece: RebuildPiece)
         _void_lines(root, marks)
         tried |= {(problem.kind, problem.what): problem for problem in new}
         result, marks = verify.verify(root)
+    leftovers = _quarantine_leftover_pieces(root)
     left = {problem.what for problem in result.problems}
     for problem in tried.values():
         if problem.what not in left:
             _mark_solved(root, problem)
             result.problems.append(problem)
+    reported = {problem.what for problem in result.problems}
+    result.problems += [problem for problem in leftovers if problem.what not in reported]
     return result
+
+
+def _quarantine_leftover_pieces(root: Root) -> list[Problem]:
+    """Move aside the unreadable pieces that no recipe needs, which `pack` and `pull` would reuse.
+
+    They are no damage to `verify`: a gc that is killed can leave a difference without its base.
+    """
+    stored = set(objects.each(root, "pieces"))
+    needed = verify.pieces_needed_by(root, list(objects.each(root, "packs")))
+    leftovers = sorted(stored - needed)
+    unreadable = [piece for piece in leftovers if verify.check_object(root, "pieces", piece)]
+    if not unreadable:
+        return []
+    with locking.lock(root, "pack"), locking.sweeping(root):
+        for piece in unreadable:
+            _quarantine(root, "pieces", piece)
+    why = "it can't be read, and no packed file names it"
+    return [Problem("quarantined", "piece", piece, why) for piece in unreadable]
 
 
 def _mark_solved(root: Root, problem: Problem) -> None:
@@ -136,6 +157,9 @@ def _heal_packs(
         # A piece's own damage shows only once its bases are whole.
         left = verify.piece_problems(root, broken_packs)
         broken_pieces = [problem.what for problem in left if problem.what not in tried]
+    for digest in broken_packs:
+        if _is_plain(root, digest):
+            _rebuild_unreadable_pieces(root, digest, rebuild_piece)
     with locking.sweeping(root):
         for digest in broken_packs:
             # A pack that lacks one piece stays: that piece may yet be found, and the rest is good.
@@ -150,6 +174,14 @@ def _heal_piece(root: Root, piece: str, packs: list[str], rebuild_piece: Rebuild
     if whole:
         with suppress(RunstowError):
             rebuild_piece(root, whole, piece)
+
+
+def _rebuild_unreadable_pieces(root: Root, digest: str, rebuild_piece: RebuildPiece) -> None:
+    """Make a plain file's pieces stand alone where no file could heal their bases."""
+    for piece in sorted(recipes.pieces_of(root, digest, lenient=True)):
+        if verify.check_object(root, "pieces", piece):
+            with suppress(RunstowError):
+                rebuild_piece(root, digest, piece)
 
 
 def _plain_file_with(root: Root, piece: str, packs: list[str]) -> str | None:
