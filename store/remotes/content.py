@@ -24,7 +24,7 @@ class Copier:
     """Copies content from one endpoint to another, and counts it in `result`.
 
     What is missing or damaged at the source is noted in `failed`, and the rest goes on. Unless it
-    is `thorough`, it doesn't look into a tree that a bucket already has.
+    is `thorough`, it doesn't look into a tree that a bucket already has, or into a store's pack.
     """
 
     def __init__(
@@ -33,10 +33,13 @@ class Copier:
         self._source = source
         self._target = target
         self._result = result
+        self._is_thorough = thorough
         self._trusts_trees = target.has_whole_trees and not thorough
         self._result_lock = threading.Lock()
         self._piece_locks: dict[str, threading.Lock] = {}
         self._members: dict[str, list[Node]] = {}
+        # The pieces that the target was seen to have with all their bases.
+        self._whole_pieces: set[str] = set()
         # By hash, why an object was not copied. A tree has the error of a member that failed.
         self.failed: dict[str, RunstowError] = {}
 
@@ -139,16 +142,52 @@ class Copier:
         self._send_all("blobs", plain)
         for node in packed:
             try:
-                self._copy_packed(node)
+                if self._target.has("packs", node.hash):
+                    self._complete_pack(node)
+                else:
+                    self._copy_packed(node)
             except (NotFoundError, DamageError) as error:
                 self._note_failure(node.hash, error)
 
     def _area_to_send(self, node: Node) -> str | None:
         """The form in which a file is sent, or None if the target has it in either."""
         self._target.forget_if_wrong_size(node.hash, node.size)
-        if self._target.has("blobs", node.hash) or self._target.has("packs", node.hash):
+        if self._target.has("blobs", node.hash):
+            return None
+        if self._target.has("packs", node.hash) and not self._lost_by_pack(node.hash):
             return None
         return "packs" if self._source.has("packs", node.hash) else "blobs"
+
+    def _lost_by_pack(self, digest: str) -> set[str]:
+        """The pieces that a pack at the target lacks, as after a repair that set one aside."""
+        if not self._is_thorough or not isinstance(self._target, StoreEndpoint):
+            return set()
+        return self._lost_pieces(recipes.pieces_of(self._target.root, digest, lenient=True))
+
+    def _lost_pieces(self, digests: set[str]) -> set[str]:
+        """Which of these pieces and their bases the target lacks. A bucket sets none aside."""
+        target = self._target
+        if not isinstance(target, StoreEndpoint):
+            return set()
+        needed = pieces.with_bases(target.root, digests, lenient=True, known=self._whole_pieces)
+        lost = {digest for digest in needed if not target.has("pieces", digest)}
+        if not lost:
+            self._whole_pieces.update(needed)
+        return lost
+
+    def _complete_pack(self, node: Node) -> None:
+        """Send the pieces that the target's pack lacks, or else a store's plain bytes."""
+        try:
+            for digest in self._lost_by_pack(node.hash):
+                self._copy_piece(digest)
+        except (NotFoundError, DamageError):
+            # The two sides may have chosen other bases.
+            if not isinstance(self._source, StoreEndpoint):
+                raise
+            with objects.open_blob(self._source.root, node.hash) as source:
+                with self._target.receiving() as receive:
+                    receive("blobs", node.hash, source, None)
+                self._count(source.size)
 
     def _copy_packed(self, node: Node) -> None:
         recipe = recipes.decode(_read_whole(self._source, "packs", node.hash), node.hash)
@@ -162,6 +201,8 @@ class Copier:
     def _copy_piece(self, digest: str, dependents: tuple[str, ...] = ()) -> None:
         """Copy a piece after its base. `dependents` are the pieces that wait for this one."""
         if self._target.has("pieces", digest):
+            for base in self._lost_pieces({digest}):
+                self._copy_piece(base, (*dependents, digest))
             return
         if digest in dependents or len(dependents) > _LONGEST_CHAIN:
             raise pieces.damaged(digest, "its bases form a circle")

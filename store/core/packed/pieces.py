@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from runstow.store.core import checksums
 from runstow.store.core.names import is_hash
@@ -119,8 +119,10 @@ def stored_index(root: Root, digest: str) -> Index:
         return read_index(source, digest)
 
 
-def with_bases(root: Root, digests: Iterable[str], *, lenient: bool = False) -> set[str]:
-    """The pieces, and all that they are differences from.
+def with_bases(
+    root: Root, digests: Iterable[str], *, lenient: bool = False, known: Container[str] = ()
+) -> set[str]:
+    """The pieces, and all that they are differences from, up to those that are `known`.
 
     A missing piece needs nothing. With `lenient`, neither does one that can't be read.
     """
@@ -128,7 +130,7 @@ def with_bases(root: Root, digests: Iterable[str], *, lenient: bool = False) -> 
     todo = list(digests)
     while todo:
         digest = todo.pop()
-        if digest in found:
+        if digest in found or digest in known:
             continue
         found.add(digest)
         try:

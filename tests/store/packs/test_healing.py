@@ -64,3 +64,52 @@ def test_a_repair_leaves_sound_leftover_pieces_for_the_next_pull(store):
     _leave_pieces_without_recipes(store)
     assert not store.verify(repair=True).problems
     assert _piece(store, 0).exists() and _piece(store, 1).exists()
+
+
+def _assert_holds(store, steps):
+    found = [read(store, blake3(FILES[step]).hexdigest()) for step in steps]
+    assert found == [FILES[step] for step in steps]
+
+
+@pytest.mark.parametrize("lost", [[3], [0], [1, 3], [0, 1, 2, 3]], ids=str)
+def test_a_push_sends_the_pieces_that_the_remote_has_lost(store, lost):
+    _pack_history(store, range(4))
+    hub = Store("hub")
+    store.push(hub.path)
+    for step in lost:
+        _piece(hub, step).unlink()
+    sent = store.push(hub.path)
+    assert (sent.objects, sent.problems) == (len(lost), [])
+    assert hub.verify().is_sound
+    assert store.push(hub.path).objects == 0
+
+
+def test_a_pull_fetches_the_pieces_that_a_repair_has_set_aside(store, bucket):
+    _pack_history(store, range(4))
+    store.push(bucket)
+    _piece(store, 1).unlink()
+    rot(_piece(store, 3))
+    assert not store.verify(repair=True).is_sound
+    assert not store.pull(bucket).problems
+    _assert_holds(store, range(4))
+
+
+@pytest.mark.parametrize("packed", [[], [0], [1, 0]], ids=["plain", "no base", "reversed"])
+def test_a_push_heals_a_remote_that_has_packed_in_its_own_way(store, packed):
+    hub = Store("hub")
+    _pack_history(hub, [0, 1], "theirs")
+    _piece(hub, 1).unlink()
+    put(store, FILES[0], "ours")
+    if packed:
+        _pack_history(store, packed)
+    assert not store.push(hub.path).problems
+    _assert_holds(hub, packed or [0])
+
+
+def test_a_pull_says_so_if_the_bucket_lacks_the_lost_piece_too(store, bucket):
+    other = Store("other")
+    _pack_history(other, [0])
+    other.push(bucket)
+    _pack_history(store, [0, 1], "ours")
+    _piece(store, 1).unlink()
+    assert store.pull(bucket).problems
