@@ -54,11 +54,11 @@ def small_tensors(work: Path, options: argparse.Namespace) -> None:
     with running_agent.started(folder) as agent:
         before = agent.cpu_seconds()
         (folder / "features").rename(folder / "runs/features")
-        seconds = agent.wait_until(lambda: agent.has_stored("runs/features/999.npy"))
+        agent.wait_until(lambda: agent.has_stored("runs/features/999.npy"))
         agent.wait_for_quiet()
         each_ms = 1000 * (agent.cpu_seconds() - before) / count
         assert len(agent.store.ls("runs/features/")) == count
-    print(f"  {each_ms:.2f} ms of CPU each, and {seconds:.1f} s in all")
+    print(f"  {each_ms:.2f} ms of CPU each")
 
 
 def waits(work: Path, options: argparse.Namespace) -> None:
