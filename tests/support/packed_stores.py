@@ -6,8 +6,9 @@ Its ref `xor` was packed by version 0.1. Its ref `integers` has a tensor for eac
 import json
 import shutil
 
+import numpy as np
 from blake3 import blake3
-from helpers import TESTS, read
+from helpers import TESTS, object_path, read
 
 FEATURE = "integer-differences"
 FIXTURE = TESTS / "fixtures" / FEATURE
@@ -31,6 +32,16 @@ def make_store_of_version_0_1(store):
 def assert_reads_back(store, ref):
     found = [blake3(read(store, f"{ref}@{{{n}}}")).hexdigest() for n in range(3)]
     assert found == HISTORIES[ref]
+
+
+def weights_by_step(count):
+    """Weights of which each differs from the last in one value."""
+    first = np.random.default_rng(0).normal(size=50_000).astype("f4")
+    return [first + (np.arange(first.size) < step) for step in range(count)]
+
+
+def path_of_piece(store, values):
+    return object_path(store, blake3(values.tobytes()).hexdigest(), "pieces")
 
 
 def split_piece(path):

@@ -3,22 +3,16 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from blake3 import blake3
-from helpers import cli, object_path, put, read, rot, write
+from helpers import cli, put, read, rot, write
+from packed_stores import path_of_piece, weights_by_step
 from safetensors.numpy import save
 
 from runstow.store import Store
 
-_FIRST = np.random.default_rng(0).normal(size=50_000).astype("f4")
-# Each differs from the last in one value.
-STEPS = [_FIRST + (np.arange(_FIRST.size) < step) for step in range(4)]
+STEPS = weights_by_step(4)
 FILES = [save({"w": values}) for values in STEPS]
-
-
-def _piece(store, step):
-    return object_path(store, blake3(STEPS[step].tobytes()).hexdigest(), "pieces")
 
 
 def _pack_history(store, steps, ref="r"):
@@ -35,7 +29,7 @@ def test_a_file_heals_its_older_versions_though_its_own_base_is_lost(store):
     store.tag("kept", "r@{1}")
     store.rm("r")
     store.gc(grace=0)
-    rot(_piece(store, 2))
+    rot(path_of_piece(store, STEPS[2]))
     assert store.verify(repair=True).is_sound
     assert [read(store, "kept@{1}"), read(store, "kept")] == FILES[:2]
     assert not store.pack(everything=True).problems
@@ -52,7 +46,7 @@ def _leave_pieces_without_recipes(store):
 @pytest.mark.parametrize("harm", [rot, Path.unlink], ids=["rotten", "gone"])
 def test_a_repair_clears_the_leftover_pieces_that_would_stop_a_pack(store, harm):
     _leave_pieces_without_recipes(store)
-    harm(_piece(store, 1))
+    harm(path_of_piece(store, STEPS[1]))
     put(store, FILES[0], "again")
     assert "verify --repair" in store.pack(everything=True).problems[0]
     assert "quarantined" in cli("verify", "--repair").out
@@ -63,7 +57,7 @@ def test_a_repair_clears_the_leftover_pieces_that_would_stop_a_pack(store, harm)
 def test_a_repair_leaves_sound_leftover_pieces_for_the_next_pull(store):
     _leave_pieces_without_recipes(store)
     assert not store.verify(repair=True).problems
-    assert _piece(store, 0).exists() and _piece(store, 1).exists()
+    assert path_of_piece(store, STEPS[0]).exists() and path_of_piece(store, STEPS[1]).exists()
 
 
 def _assert_holds(store, steps):
@@ -77,18 +71,18 @@ def test_a_push_sends_the_pieces_that_the_remote_has_lost(store, lost):
     hub = Store("hub")
     store.push(hub.path)
     for step in lost:
-        _piece(hub, step).unlink()
+        path_of_piece(hub, STEPS[step]).unlink()
     sent = store.push(hub.path)
     assert (sent.objects, sent.problems) == (len(lost), [])
     assert hub.verify().is_sound
     assert store.push(hub.path).objects == 0
 
 
-def test_a_pull_fetches_the_pieces_that_a_repair_has_set_aside(store, bucket):
+def test_a_pull_fetches_the_pieces_that_a_repair_has_quarantined(store, bucket):
     _pack_history(store, range(4))
     store.push(bucket)
-    _piece(store, 1).unlink()
-    rot(_piece(store, 3))
+    path_of_piece(store, STEPS[1]).unlink()
+    rot(path_of_piece(store, STEPS[3]))
     assert not store.verify(repair=True).is_sound
     assert not store.pull(bucket).problems
     _assert_holds(store, range(4))
@@ -98,7 +92,7 @@ def test_a_pull_fetches_the_pieces_that_a_repair_has_set_aside(store, bucket):
 def test_a_push_heals_a_remote_that_has_packed_in_its_own_way(store, packed):
     hub = Store("hub")
     _pack_history(hub, [0, 1], "theirs")
-    _piece(hub, 1).unlink()
+    path_of_piece(hub, STEPS[1]).unlink()
     put(store, FILES[0], "ours")
     if packed:
         _pack_history(store, packed)
@@ -111,5 +105,5 @@ def test_a_pull_says_so_if_the_bucket_lacks_the_lost_piece_too(store, bucket):
     _pack_history(other, [0])
     other.push(bucket)
     _pack_history(store, [0, 1], "ours")
-    _piece(store, 1).unlink()
+    path_of_piece(store, STEPS[1]).unlink()
     assert store.pull(bucket).problems

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from blake3 import blake3
 from helpers import cli, object_path, peak_bytes, put, read, rot, write
+from packed_stores import path_of_piece, weights_by_step
 from safetensors.numpy import load, save
 
 from runstow.store import ConflictError, DamageError, Store
@@ -178,16 +179,12 @@ def _hash_of_frozen(snapshot):
     return blake3(load(snapshot)["frozen"].tobytes()).hexdigest()
 
 
-def _path_of_piece(store, values):
-    return object_path(store, blake3(values.tobytes()).hexdigest(), "pieces")
-
-
 def test_a_file_that_was_put_again_stays_plain_when_a_newer_one_is_packed(store):
     generator = np.random.default_rng(0)
     old, new = generator.integers(0, 256, size=(2, 100_000), dtype="u1")
     digest = put(store, save({"w": old}), "r")
     store.pack(everything=True)
-    rot(_path_of_piece(store, old))
+    rot(path_of_piece(store, old))
     put(store, save({"w": old}), "r")
     put(store, save({"w": new}), "r")
     problems = store.pack(everything=True).problems
@@ -195,14 +192,8 @@ def test_a_file_that_was_put_again_stays_plain_when_a_newer_one_is_packed(store)
     assert problems
 
 
-def _three_steps():
-    """Weights of which each differs from the last in one value."""
-    first = np.random.default_rng(0).normal(size=50_000).astype("f4")
-    return [first + (np.arange(first.size) < step) for step in range(3)]
-
-
 def test_a_piece_that_is_written_again_in_another_width_is_still_a_base(store):
-    first, second, third = _three_steps()
+    first, second, third = weights_by_step(3)
     put(store, save({"w": first}), "floats")
     put(store, save({"w": second}), "floats")
     put(store, save({"w": second.view("u1")}), "bytes")
@@ -214,7 +205,7 @@ def test_a_piece_that_is_written_again_in_another_width_is_still_a_base(store):
 
 
 def test_a_remote_may_have_a_base_in_another_width(store):
-    first, second, _ = _three_steps()
+    first, second, _ = weights_by_step(3)
     hub = Store("hub")
     put(hub, save({"w": second.view("u2")}), "halves")
     hub.pack(everything=True)
@@ -227,7 +218,7 @@ def test_a_remote_may_have_a_base_in_another_width(store):
 
 def _leave_a_difference_without_its_recipe(store):
     """As a `pack` does that is killed within a commit. Its base's file is then removed."""
-    first, second, _ = _three_steps()
+    first, second, _ = weights_by_step(3)
     old = put(store, save({"w": first}), "r")
     put(store, save({"w": second}), "r")
     store.tag("kept", old)
@@ -240,10 +231,10 @@ def _leave_a_difference_without_its_recipe(store):
 
 def test_gc_keeps_the_base_of_a_piece_that_it_keeps_for_being_young(store):
     first, second = _leave_a_difference_without_its_recipe(store)
-    os.utime(_path_of_piece(store, first), (time.time() + 99,) * 2)
+    os.utime(path_of_piece(store, first), (time.time() + 99,) * 2)
     store.gc(grace=0)
-    assert _path_of_piece(store, first).exists()
-    assert _path_of_piece(store, second).exists()
+    assert path_of_piece(store, first).exists()
+    assert path_of_piece(store, second).exists()
 
 
 def test_a_file_stays_plain_if_a_base_goes_after_the_reading_back(store, monkeypatch):
@@ -252,7 +243,7 @@ def test_a_file_stays_plain_if_a_base_goes_after_the_reading_back(store, monkeyp
 
     def read_back_then_collect(*arguments):
         real_read_back(*arguments)
-        _path_of_piece(store, second).unlink()
+        path_of_piece(store, second).unlink()
 
     monkeypatch.setattr(FilePacker, "_read_back", read_back_then_collect)
     with suppress(ConflictError):
@@ -261,13 +252,13 @@ def test_a_file_stays_plain_if_a_base_goes_after_the_reading_back(store, monkeyp
 
 
 def test_two_damaged_pieces_in_one_chain_are_both_healed(store):
-    steps = _three_steps()
+    steps = weights_by_step(3)
     for number, values in enumerate(steps):
         store.put(write(f"{number}.safetensors", save({"w": values})), "r")
     store.pack(everything=True)
     os.unlink("0.safetensors")
     for values in steps[1:]:
-        rot(_path_of_piece(store, values), offset=0)
+        rot(path_of_piece(store, values), offset=0)
     assert store.verify(repair=True).is_sound
     assert read(store, "r@{2}") == save({"w": steps[0]})
     assert not store.pack(everything=True).problems
