@@ -150,35 +150,35 @@ class Copier:
                 self._note_failure(node.hash, error)
 
     def _area_to_send(self, node: Node) -> str | None:
-        """The form in which a file is sent, or None if the target has it in either."""
+        """The form in which a file is sent, or None if the target has all of it in either."""
         self._target.forget_if_wrong_size(node.hash, node.size)
         if self._target.has("blobs", node.hash):
             return None
-        if self._target.has("packs", node.hash) and not self._lost_by_pack(node.hash):
+        if self._target.has("packs", node.hash) and not self._missing_from_pack(node.hash):
             return None
         return "packs" if self._source.has("packs", node.hash) else "blobs"
 
-    def _lost_by_pack(self, digest: str) -> set[str]:
-        """The pieces that a pack at the target lacks, as after a repair that set one aside."""
+    def _missing_from_pack(self, digest: str) -> set[str]:
+        """The pieces that a pack at the target lacks, as when one is in quarantine."""
         if not self._is_thorough or not isinstance(self._target, StoreEndpoint):
             return set()
-        return self._lost_pieces(recipes.pieces_of(self._target.root, digest, lenient=True))
+        return self._missing_pieces(recipes.pieces_of(self._target.root, digest, lenient=True))
 
-    def _lost_pieces(self, digests: set[str]) -> set[str]:
-        """Which of these pieces and their bases the target lacks. A bucket sets none aside."""
+    def _missing_pieces(self, digests: set[str]) -> set[str]:
+        """Which of these pieces and their bases the target lacks. A bucket has no quarantine."""
         target = self._target
         if not isinstance(target, StoreEndpoint):
             return set()
         needed = pieces.with_bases(target.root, digests, lenient=True, known=self._whole_pieces)
-        lost = {digest for digest in needed if not target.has("pieces", digest)}
-        if not lost:
+        missing = {digest for digest in needed if not target.has("pieces", digest)}
+        if not missing:
             self._whole_pieces.update(needed)
-        return lost
+        return missing
 
     def _complete_pack(self, node: Node) -> None:
         """Send the pieces that the target's pack lacks, or else a store's plain bytes."""
         try:
-            for digest in self._lost_by_pack(node.hash):
+            for digest in self._missing_from_pack(node.hash):
                 self._copy_piece(digest)
         except (NotFoundError, DamageError):
             # The two sides may have chosen other bases.
@@ -201,7 +201,7 @@ class Copier:
     def _copy_piece(self, digest: str, dependents: tuple[str, ...] = ()) -> None:
         """Copy a piece after its base. `dependents` are the pieces that wait for this one."""
         if self._target.has("pieces", digest):
-            for base in self._lost_pieces({digest}):
+            for base in self._missing_pieces({digest}):
                 self._copy_piece(base, (*dependents, digest))
             return
         if digest in dependents or len(dependents) > _LONGEST_CHAIN:
