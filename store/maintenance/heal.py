@@ -59,7 +59,7 @@ def _quarantine_leftover_pieces(root: Root) -> list[Problem]:
     They are no damage to `verify`: a gc that is killed can leave a difference without its base.
     """
     stored = set(objects.each(root, "pieces"))
-    needed = verify.pieces_needed_by(root, list(objects.each(root, "packs")))
+    needed = recipes.needed_pieces(root, objects.each(root, "packs"), lenient=True)
     leftovers = sorted(stored - needed)
     unreadable = [piece for piece in leftovers if verify.check_object(root, "pieces", piece)]
     if not unreadable:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from runstow.store.core.packed import pieces, recipes
+from runstow.store.core.packed import recipes
 from runstow.store.core.root import Root
 from runstow.store.history import refs, runs
 from runstow.store.history.refs import Ref
@@ -81,12 +81,12 @@ def _sizes(marks: Marks) -> dict[str, int]:
 
 
 def _paths(root: Root, digests: set[str]) -> Iterator[str]:
-    named_pieces: set[str] = set()
+    packs = []
     for digest in digests:
         yield root.object_path("blobs", digest)
         yield root.object_path("trees", digest)
         if root.has("packs", digest):
             yield root.object_path("packs", digest)
-            named_pieces |= recipes.pieces_of(root, digest, lenient=True)
-    for piece in pieces.with_bases(root, named_pieces, lenient=True):
+            packs.append(digest)
+    for piece in recipes.needed_pieces(root, packs, lenient=True):
         yield root.object_path("pieces", piece)

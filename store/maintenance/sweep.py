@@ -83,10 +83,7 @@ class Sweep:
     def _sweep_pieces(self) -> None:
         root = self._root
         try:
-            named: set[str] = set()
-            for digest in self._kept_packs:
-                named |= recipes.pieces_of(root, digest)
-            needed = pieces.with_bases(root, named)
+            needed = recipes.needed_pieces(root, self._kept_packs)
         except DamageError as error:
             raise DamageError(f"{error}; gc has deleted no piece of any pack") from None
         released = pieces.with_bases(root, self._pieces_of_removed_packs, lenient=True)

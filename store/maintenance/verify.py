@@ -169,18 +169,10 @@ def _groups(root: Root, listed: _Group, totals: Verified) -> Iterator[_Group]:
     yield group
 
 
-def pieces_needed_by(root: Root, packs: list[str]) -> set[str]:
-    """The pieces that these packs name, with their bases, as far as they can be read."""
-    named: set[str] = set()
-    for digest in packs:
-        named |= recipes.pieces_of(root, digest, lenient=True)
-    return pieces.with_bases(root, named, lenient=True)
-
-
 def piece_problems(root: Root, broken_packs: list[str]) -> Iterator[Problem]:
     """The pieces that are at fault themselves, rather than through their base."""
     faults = {}
-    for digest in sorted(pieces_needed_by(root, broken_packs)):
+    for digest in sorted(recipes.needed_pieces(root, broken_packs, lenient=True)):
         if not root.has("pieces", digest):
             faults[digest] = Problem("missing", "piece", digest, _ABSENT)
             continue
@@ -222,7 +214,7 @@ def _name_refs(root: Root, problems: list[Problem]) -> None:
             specs[digest].append(holder.spec)
     packs = [problem.what for problem in problems if problem.kind == "pack"]
     for digest in packs:
-        for piece in pieces_needed_by(root, [digest]):
+        for piece in recipes.needed_pieces(root, [digest], lenient=True):
             if piece in specs and piece != digest:
                 specs[piece] += specs[digest]
     for problem in problems:

@@ -1,6 +1,7 @@
 """A recipe: the ranges of pieces that, joined, give a file's bytes."""
 
 import itertools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from runstow.store.core import checksums
@@ -81,8 +82,16 @@ def pieces_of(root: Root, digest: str, *, lenient: bool = False) -> set[str]:
         raise
 
 
+def needed_pieces(root: Root, packs: Iterable[str], *, lenient: bool = False) -> set[str]:
+    """The pieces that these packs name, and their bases. `lenient` skips what can't be read."""
+    named: set[str] = set()
+    for digest in packs:
+        named |= pieces_of(root, digest, lenient=lenient)
+    return pieces.with_bases(root, named, lenient=lenient)
+
+
 def require_pieces(root: Root, digest: str) -> None:
     """Raise unless every piece that the packed file needs is in the store."""
-    for piece in pieces.with_bases(root, pieces_of(root, digest)):
+    for piece in needed_pieces(root, [digest]):
         if not root.has("pieces", piece):
             raise pieces.damaged(piece, "it is missing")
