@@ -226,7 +226,8 @@ def test_a_push_under_way_follows_a_new_remote(
 def test_the_agents_key_holds_until_the_command_changes_it_and_again_after_a_reload(store, run):
     def arrives(name, remote):
         write(run / name, scenes.npy([1]))
-        wait_for(lambda: entries(Store(remote), f"run/{name}"))
+        # A new remote gets the earlier files too, and their logs arrive in any order.
+        wait_for(lambda: all(entries(Store(remote), f"run/{each}") for each in os.listdir(run)))
 
     with agent(run, "--config", write("agent.toml", 'remote = "one"')) as process:
         arrives("a.npy", "one")
