@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from runstow.store.core import caches, locking, objects, reserve
 from runstow.store.core.root import GRACE_SECONDS, Root
 from runstow.store.errors import DamageError
-from runstow.store.history import journal, refs
+from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref, Spans
-from runstow.store.maintenance import retention
+from runstow.store.maintenance import quarantine, retention
 from runstow.store.maintenance.reachability import Marks
 from runstow.store.maintenance.sweep import Collected, Sweep
 from runstow.store.system import disk
@@ -46,7 +46,7 @@ def collect(
         result.entries_expired = marking.entries_expired
         if not dry_run:
             caches.tidy(root, older_than_seconds=max(grace_seconds, _LEAST_CACHE_AGE_SECONDS))
-            _tidy_quarantine(root)
+            quarantine.tidy(root)
             reserve.refill(root)
         return result
 
@@ -119,12 +119,3 @@ def _require_readable(marks: Marks) -> None:
             f"the tree {min(unreadable)[:12]} is missing or damaged; {advice};"
             " if that fails, `rm` the refs that it names, and run `gc --grace 0`"
         )
-
-
-def _tidy_quarantine(root: Root) -> None:
-    """Remove what has been in quarantine long enough."""
-    for name in disk.list_names(root.at("quarantine")):
-        path = root.at(f"quarantine/{name}")
-        status = disk.lstat(path)
-        if status and root.clock.now() - status.st_ctime > journal.KEEP_SECONDS:
-            disk.remove(path)

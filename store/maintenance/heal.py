@@ -7,14 +7,14 @@ from typing import Protocol
 
 from runstow.store.core import file_notes, ingest, locking, objects
 from runstow.store.core.batch import Batch
-from runstow.store.core.packed import recipes
+from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.root import Root
 from runstow.store.errors import RunstowError
 from runstow.store.history import refs, search
 from runstow.store.history.elsewhere import Elsewhere
 from runstow.store.history.journal import Journal
 from runstow.store.history.refs import Ref
-from runstow.store.maintenance import verify
+from runstow.store.maintenance import quarantine, verify
 from runstow.store.maintenance.reachability import Marks, Reachable
 from runstow.store.maintenance.verify import Problem, Verified
 from runstow.store.system import disk
@@ -42,7 +42,7 @@ def repair(root: Root, elsewhere: Elsewhere | None, rebuild_piece: RebuildPiece)
         _void_lines(root, marks)
         tried |= {(problem.kind, problem.what): problem for problem in new}
         result, marks = verify.verify(root)
-    leftovers = _quarantine_leftover_pieces(root)
+    leftovers = _quarantine_leftover_pieces(root, is_sound=result.is_sound)
     left = {problem.what for problem in result.problems}
     for problem in tried.values():
         if problem.what not in left:
@@ -53,7 +53,7 @@ def repair(root: Root, elsewhere: Elsewhere | None, rebuild_piece: RebuildPiece)
     return result
 
 
-def _quarantine_leftover_pieces(root: Root) -> list[Problem]:
+def _quarantine_leftover_pieces(root: Root, *, is_sound: bool) -> list[Problem]:
     """Move aside the unreadable pieces that no recipe needs, which `pack` and `pull` would reuse.
 
     They are no damage to `verify`: a gc that is killed can leave a difference without its base.
@@ -62,6 +62,11 @@ def _quarantine_leftover_pieces(root: Root) -> list[Problem]:
     needed = recipes.needed_pieces(root, objects.each(root, "packs"), lenient=True)
     leftovers = sorted(stored - needed)
     unreadable = [piece for piece in leftovers if verify.check_object(root, "pieces", piece)]
+    if not is_sound:
+        # One that only lacks its base may be the last copy of a part of a missing file.
+        with_bases = pieces.with_bases(root, unreadable, lenient=True)
+        at_fault = {problem.what for problem in verify.problems_among(root, with_bases)}
+        unreadable = [piece for piece in unreadable if piece in at_fault]
     if not unreadable:
         return []
     with locking.lock(root, "pack"), locking.sweeping(root):
@@ -84,9 +89,7 @@ def _mark_solved(root: Root, problem: Problem) -> None:
 def _quarantine(root: Root, area: str, digest: str) -> None:
     """Move an object aside, if it is still damaged."""
     if verify.check_object(root, area, digest):
-        root.make_dirs(root.at("quarantine"))
-        target = root.at(f"quarantine/{digest}.{area}.{disk.random_id()}")
-        disk.rename(root.object_path(area, digest), target)
+        quarantine.add(root, area, digest)
 
 
 def _heal(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from runstow.store.core import file_names, objects, scratch, views
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.errors import DamageError
+from runstow.store.maintenance import quarantine
 from runstow.store.maintenance.reachability import Marks, Reachable
 from runstow.store.system import disk, progress
 
@@ -34,6 +35,8 @@ class Sweep:
         self._dry_run = dry_run
         self._leased = Reachable(marks.root)
         self._kept_packs: list[str] = []
+        # What entries need and no area has, once all areas are swept.
+        self._missing = set(marks.needed.hashes)
         self._pieces_of_removed_packs: set[str] = set()
         self._links_removed: Counter[int] = Counter()
         self._result = Collected()
@@ -55,6 +58,7 @@ class Sweep:
     def _sweep_area(self, area: str) -> None:
         root = self._root
         for digest in objects.each(root, area):
+            self._missing.discard(digest)
             path = root.object_path(area, digest)
             if not self._marks.keeps(digest):
                 if not self._is_in_grace(path, digest):
@@ -86,19 +90,30 @@ class Sweep:
             needed = recipes.needed_pieces(root, self._kept_packs)
         except DamageError as error:
             raise DamageError(f"{error}; gc has deleted no piece of any pack") from None
+        stored = set(objects.each(root, "pieces"))
+        unneeded = stored - needed
+        if self._missing or not needed <= stored:
+            spared = self._possible_remains(unneeded)
+        else:
+            spared = self._pieces_in_grace(unneeded)
+        kept = pieces.with_bases(root, spared, lenient=True)
+        for digest in sorted(unneeded - kept):
+            self._remove_object(root.object_path("pieces", digest))
+
+    def _possible_remains(self, unneeded: set[str]) -> set[str]:
+        """The pieces that a missing recipe may name, or that a missing piece may be based on."""
+        in_lost_recipes = quarantine.hashes_in_recipes(self._root, self._missing)
+        of_no_recipe = unneeded - self._pieces_of_removed_packs
+        return in_lost_recipes | of_no_recipe
+
+    def _pieces_in_grace(self, unneeded: set[str]) -> set[str]:
+        root = self._root
         released = pieces.with_bases(root, self._pieces_of_removed_packs, lenient=True)
-        unneeded = {
-            digest: root.object_path("pieces", digest)
-            for digest in objects.each(root, "pieces")
-            if digest not in needed
+        return {
+            digest
+            for digest in unneeded - released
+            if self._is_young(root.object_path("pieces", digest))
         }
-        young = [
-            digest for digest in unneeded.keys() - released if self._is_young(unneeded[digest])
-        ]
-        in_grace = pieces.with_bases(root, young, lenient=True)
-        for digest, path in unneeded.items():
-            if digest not in in_grace:
-                self._remove_object(path)
 
     def _remove_object(self, path: str) -> None:
         self._result.objects_removed += 1

@@ -170,9 +170,14 @@ def _groups(root: Root, listed: _Group, totals: Verified) -> Iterator[_Group]:
 
 
 def piece_problems(root: Root, broken_packs: list[str]) -> Iterator[Problem]:
-    """The pieces that are at fault themselves, rather than through their base."""
+    """The pieces that have broken these packs."""
+    return problems_among(root, recipes.needed_pieces(root, broken_packs, lenient=True))
+
+
+def problems_among(root: Root, piece_hashes: set[str]) -> Iterator[Problem]:
+    """The pieces that are at fault themselves, rather than through a base among these."""
     faults = {}
-    for digest in sorted(recipes.needed_pieces(root, broken_packs, lenient=True)):
+    for digest in sorted(piece_hashes):
         if not root.has("pieces", digest):
             faults[digest] = Problem("missing", "piece", digest, _ABSENT)
             continue
