@@ -169,6 +169,11 @@ def _open_pack(root: Root, digest: str) -> Source:
         raise missing(digest) from None
 
 
+def open_pack(root: Root, digest: str) -> closing[Source]:
+    """Open the packed form, whether or not the plain one is there too. No hash is checked."""
+    return closing(_open_pack(root, digest))
+
+
 def check_pack(root: Root, digest: str) -> None:
     """Read the packed form back, whether or not the plain one is there too."""
     _check(root, digest, _open_pack(root, digest))

@@ -1,23 +1,30 @@
-"""Copying the objects that one side lacks: pieces before packs, members before trees."""
+"""Copying the objects that one side lacks: files first, and then the trees that hold them."""
 
+import enum
 import threading
 from collections.abc import Iterable, Iterator
 
-from runstow.store.core import objects, trees
-from runstow.store.core.packed import pieces, recipes
+from runstow.store.core import trees
 from runstow.store.core.trees import Node
-from runstow.store.errors import DamageError, FormatError, NotFoundError, RunstowError
-from runstow.store.remotes.endpoint import Endpoint, Receiver, checked_blocks
+from runstow.store.errors import DamageError, NotFoundError, RunstowError
+from runstow.store.remotes.endpoint import WORKERS, Endpoint, Receiver, read_whole
+from runstow.store.remotes.packed_files import OBJECT_ERRORS, PackCopier
 from runstow.store.remotes.results import Transferred
 from runstow.store.remotes.store_endpoint import StoreEndpoint
 from runstow.store.system import progress, threads
 
-WORKERS = 4
 # Asking a bucket what it has is mostly waiting, so more threads do that.
 _LISTING_WORKERS = 4 * WORKERS
 _GROUP_OBJECTS = 32
 _GROUP_BYTES = 4 << 20
-_LONGEST_CHAIN = 64
+
+
+class _Need(enum.Enum):
+    """What the target needs of one file."""
+
+    NOTHING = enum.auto()
+    BLOB = enum.auto()
+    PACK = enum.auto()
 
 
 class Copier:
@@ -36,10 +43,8 @@ class Copier:
         self._is_thorough = thorough
         self._trusts_trees = target.has_whole_trees and not thorough
         self._result_lock = threading.Lock()
-        self._piece_locks: dict[str, threading.Lock] = {}
+        self._packs = PackCopier(source, target, self._count)
         self._members: dict[str, list[Node]] = {}
-        # The pieces that the target was seen to have with all their bases.
-        self._whole_pieces: set[str] = set()
         # By hash, why an object was not copied. A tree has the error of a member that failed.
         self.failed: dict[str, RunstowError] = {}
 
@@ -99,7 +104,7 @@ class Copier:
     def _earlier_members(self, digest: str) -> list[Node]:
         """The members of a tree that the target has. The source may have let it go."""
         try:
-            return trees.decode(_read_whole(self._source, "trees", digest))
+            return trees.decode(read_whole(self._source, "trees", digest))
         except (NotFoundError, DamageError):
             return []
 
@@ -119,7 +124,7 @@ class Copier:
         else:
             side = self._source
         try:
-            return trees.decode(_read_whole(side, "trees", digest))
+            return trees.decode(read_whole(side, "trees", digest))
         except (NotFoundError, DamageError) as error:
             is_whole_at_target = is_at_target and self._target.has_whole_trees
             if not is_whole_at_target:
@@ -135,88 +140,26 @@ class Copier:
     def _copy_files(self, files: list[Node]) -> None:
         has_bucket = self._target.has_whole_trees or self._source.has_whole_trees
         workers = _LISTING_WORKERS if has_bucket and len(files) > 1 else 1
-        areas = list(threads.in_parallel(self._area_to_send, files, workers))
-        plain = [node for node, area in zip(files, areas, strict=True) if area == "blobs"]
-        packed = [node for node, area in zip(files, areas, strict=True) if area == "packs"]
+        needs = list(threads.in_parallel(self._need_of, files, workers))
+        plain = [node for node, need in zip(files, needs, strict=True) if need is _Need.BLOB]
+        packed = [node for node, need in zip(files, needs, strict=True) if need is _Need.PACK]
         progress.expect(sum(node.size for node in plain))
         self._send_all("blobs", plain)
         for node in packed:
             try:
-                if self._target.has("packs", node.hash):
-                    self._complete_pack(node)
-                else:
-                    self._copy_packed(node)
-            except (NotFoundError, DamageError) as error:
+                self._packs.copy(node.hash)
+            except OBJECT_ERRORS as error:
                 self._note_failure(node.hash, error)
 
-    def _area_to_send(self, node: Node) -> str | None:
-        """The form in which a file is sent, or None if the target has all of it in either."""
+    def _need_of(self, node: Node) -> _Need:
         self._target.forget_if_wrong_size(node.hash, node.size)
         if self._target.has("blobs", node.hash):
-            return None
-        if self._target.has("packs", node.hash) and not self._missing_from_pack(node.hash):
-            return None
-        return "packs" if self._source.has("packs", node.hash) else "blobs"
-
-    def _missing_from_pack(self, digest: str) -> set[str]:
-        """The pieces that a pack at the target lacks, as when one is in quarantine."""
-        if not self._is_thorough or not isinstance(self._target, StoreEndpoint):
-            return set()
-        return self._missing_pieces(recipes.pieces_of(self._target.root, digest, lenient=True))
-
-    def _missing_pieces(self, digests: set[str]) -> set[str]:
-        """Which of these pieces and their bases the target lacks. A bucket has no quarantine."""
-        target = self._target
-        if not isinstance(target, StoreEndpoint):
-            return set()
-        needed = pieces.with_bases(target.root, digests, lenient=True, known=self._whole_pieces)
-        missing = {digest for digest in needed if not target.has("pieces", digest)}
-        if not missing:
-            self._whole_pieces.update(needed)
-        return missing
-
-    def _complete_pack(self, node: Node) -> None:
-        """Send the pieces that the target's pack lacks, or else a store's plain bytes."""
-        try:
-            for digest in self._missing_from_pack(node.hash):
-                self._copy_piece(digest)
-        except (NotFoundError, DamageError):
-            # The two sides may have chosen other bases.
-            if not isinstance(self._source, StoreEndpoint):
-                raise
-            with objects.open_blob(self._source.root, node.hash) as source:
-                with self._target.receiving() as receive:
-                    receive("blobs", node.hash, source, None)
-                self._count(source.size)
-
-    def _copy_packed(self, node: Node) -> None:
-        recipe = recipes.decode(_read_whole(self._source, "packs", node.hash), node.hash)
-        if isinstance(self._source, StoreEndpoint) and self._target.has_whole_trees:
-            # A bucket can't check a pack that it receives.
-            objects.check_pack(self._source.root, node.hash)
-        digests = {segment.piece for segment in recipe.segments}
-        list(threads.in_parallel(self._copy_piece, digests, WORKERS))
-        self._send_all("packs", [node])
-
-    def _copy_piece(self, digest: str, dependents: tuple[str, ...] = ()) -> None:
-        """Copy a piece after its base. `dependents` are the pieces that wait for this one."""
-        if self._target.has("pieces", digest):
-            for base in self._missing_pieces({digest}):
-                self._copy_piece(base, (*dependents, digest))
-            return
-        if digest in dependents or len(dependents) > _LONGEST_CHAIN:
-            raise pieces.damaged(digest, "its bases form a circle")
-        with self._source.open("pieces", digest) as source:
-            index = pieces.read_index(source, digest)
-            if index.base:
-                self._copy_piece(index.base, (*dependents, digest))
-            with self._piece_locks.setdefault(digest, threading.Lock()):
-                if self._target.has("pieces", digest):
-                    return
-                progress.expect(source.size)
-                with self._target.receiving() as receive:
-                    receive("pieces", digest, source, index)
-                self._count(source.size)
+            return _Need.NOTHING
+        if not self._target.has("packs", node.hash):
+            return _Need.PACK if self._source.has("packs", node.hash) else _Need.BLOB
+        if self._is_thorough and not self._packs.looks_whole_at_target(node.hash):
+            return _Need.PACK
+        return _Need.NOTHING
 
     def _send_all(self, area: str, nodes: list[Node]) -> None:
         def send(group: list[Node]) -> None:
@@ -233,7 +176,7 @@ class Copier:
                 with self._source.open(area, digest) as source:
                     receive(area, digest, source, None)
                 self._count(source.size)
-        except (NotFoundError, DamageError, FormatError) as error:
+        except OBJECT_ERRORS as error:
             self._note_failure(digest, error)
 
     def _note_failure(self, digest: str, error: RunstowError) -> None:
@@ -244,12 +187,6 @@ class Copier:
         with self._result_lock:
             self._result.objects += 1
             self._result.bytes += size_bytes
-
-
-def _read_whole(side: Endpoint, area: str, digest: str) -> bytes:
-    """The checked bytes of a tree's listing or a pack's recipe."""
-    with side.open(area, digest) as source:
-        return b"".join(checked_blocks(area, digest, source))
 
 
 def _grouped(nodes: list[Node]) -> Iterator[list[Node]]:

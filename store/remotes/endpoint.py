@@ -13,6 +13,8 @@ from runstow.store.history.refs import Ref
 from runstow.store.remotes.keys import Versions
 from runstow.store.system.source import Source
 
+# How many objects or logs a transfer copies at once.
+WORKERS = 4
 # Takes an area, a hash, the object's bytes, and for a piece, its index.
 Receiver = Callable[[str, str, Source, Index | None], None]
 
@@ -73,3 +75,9 @@ def checked_blocks(area: str, digest: str, source: Source) -> Iterable[bytes]:
     if area == "pieces":
         return source.blocks()
     return objects.hashing(source, digest, damaged_copy)
+
+
+def read_whole(side: Endpoint, area: str, digest: str) -> bytes:
+    """The checked bytes of a tree's listing or a pack's recipe."""
+    with side.open(area, digest) as source:
+        return b"".join(checked_blocks(area, digest, source))

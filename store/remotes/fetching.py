@@ -6,8 +6,7 @@ Most calls need nothing, so the modules that copy are imported only on first use
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from runstow.store.core import objects, opening
-from runstow.store.core.batch import Batch
+from runstow.store.core import objects
 from runstow.store.core.root import Root
 from runstow.store.core.trees import Node
 from runstow.store.errors import DamageError, NotFoundError
@@ -15,6 +14,7 @@ from runstow.store.errors import DamageError, NotFoundError
 if TYPE_CHECKING:
     from runstow.store.remotes.content import Copier
     from runstow.store.remotes.endpoint import Endpoint
+    from runstow.store.remotes.packed_files import PackCopier
 
 
 class Fetcher:
@@ -78,18 +78,15 @@ class Fetcher:
         _copy(remote, self._root, node, members=members)
 
     def fetch_plain(self, digest: str) -> None:
-        """Fetch a file as a plain blob, even if the remote has it packed.
+        """Fetch a file as a plain blob, even if the remote has it packed."""
+        _pack_copier(self._remote(), self._root).copy_plain(digest)
 
-        It goes by way of an empty store: a pack must not lean on the damaged pieces here.
-        """
-        with Batch(self._root) as batch:
-            spare = opening.create(Root(batch.temp(), self._root.clock))
-            through_spare = Fetcher(spare, self._url)
-            # The spare store doesn't know which store to expect at the remote's path.
-            through_spare._opened = self._remote()
-            through_spare.fetch(digest, members=True)
-            batch.add_stream(objects.read_blob(spare, digest))
-            batch.commit()
+
+def _pack_copier(remote: "Endpoint", root: Root) -> "PackCopier":
+    from runstow.store.remotes.packed_files import PackCopier
+    from runstow.store.remotes.store_endpoint import StoreEndpoint
+
+    return PackCopier(remote, StoreEndpoint(root))
 
 
 def _copier(remote: "Endpoint", root: Root) -> "Copier":

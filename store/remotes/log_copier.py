@@ -14,8 +14,8 @@ from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref, Spans
 from runstow.store.remotes import logs
-from runstow.store.remotes.content import WORKERS, Copier
-from runstow.store.remotes.endpoint import Endpoint
+from runstow.store.remotes.content import Copier
+from runstow.store.remotes.endpoint import WORKERS, Endpoint
 from runstow.store.remotes.keys import Versions, is_covered, key_of, readable_part
 from runstow.store.remotes.results import Transferred
 from runstow.store.remotes.store_endpoint import StoreEndpoint

@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 from blake3 import blake3
-from helpers import TESTS, object_path, read
+from helpers import TESTS, object_path, put, read
 
 FEATURE = "integer-differences"
 FIXTURE = TESTS / "fixtures" / FEATURE
@@ -38,6 +38,12 @@ def weights_by_step(count):
     """Weights of which each differs from the last in one value."""
     first = np.random.default_rng(0).normal(size=50_000).astype("f4")
     return [first + (np.arange(first.size) < step) for step in range(count)]
+
+
+def pack_history(store, files, ref="r"):
+    for data in files:
+        put(store, data, ref)
+    assert not store.pack(everything=True).problems
 
 
 def path_of_piece(store, values):

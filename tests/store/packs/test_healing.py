@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from blake3 import blake3
 from helpers import cli, put, read, rot, write
-from packed_stores import path_of_piece, weights_by_step
+from packed_stores import pack_history, path_of_piece, weights_by_step
 from safetensors.numpy import save
 
 from runstow.store import Store
@@ -16,9 +16,7 @@ FILES = [save({"w": values}) for values in STEPS]
 
 
 def _pack_history(store, steps, ref="r"):
-    for step in steps:
-        put(store, FILES[step], ref)
-    assert not store.pack(everything=True).problems
+    pack_history(store, [FILES[step] for step in steps], ref)
 
 
 def test_a_file_heals_its_older_versions_though_its_own_base_is_lost(store):
@@ -88,6 +86,7 @@ def test_a_pull_fetches_the_pieces_that_a_repair_has_quarantined(store, bucket):
     _assert_holds(store, range(4))
 
 
+@pytest.mark.filterwarnings("ignore:.* has damaged packed content")
 @pytest.mark.parametrize("packed", [[], [0], [1, 0]], ids=["plain", "no base", "reversed"])
 def test_a_push_heals_a_remote_that_has_packed_in_its_own_way(store, packed):
     hub = Store("hub")
@@ -100,10 +99,12 @@ def test_a_push_heals_a_remote_that_has_packed_in_its_own_way(store, packed):
     _assert_holds(hub, packed or [0])
 
 
-def test_a_pull_says_so_if_the_bucket_lacks_the_lost_piece_too(store, bucket):
+def test_a_pull_heals_a_file_though_the_bucket_lacks_its_lost_base(store, bucket):
     other = Store("other")
     _pack_history(other, [0])
     other.push(bucket)
     _pack_history(store, [0, 1], "ours")
     path_of_piece(store, STEPS[1]).unlink()
-    assert store.pull(bucket).problems
+    with pytest.warns(UserWarning, match="verify --repair"):
+        assert not store.pull(bucket).problems
+    _assert_holds(store, [0])

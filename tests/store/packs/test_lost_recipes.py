@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import object_path, put, read, rot
-from packed_stores import path_of_piece, weights_by_step
+from helpers import object_path, read, rot
+from packed_stores import pack_history, path_of_piece, weights_by_step
 from safetensors.numpy import save
 
 STEPS = weights_by_step(3)
@@ -16,9 +16,7 @@ FILES = [save({"w": values, "frozen": FROZEN}) for values in STEPS]
 
 @pytest.fixture(autouse=True)
 def _packed_history(store):
-    for data in FILES:
-        put(store, data, "r")
-    assert not store.pack(everything=True).problems
+    pack_history(store, FILES)
 
 
 def _recipe(store, spec):

@@ -1,0 +1,112 @@
+"""Transfers of packed files between two sides, of which one or both are damaged."""
+
+import numpy as np
+import pytest
+from helpers import cli, object_path, put, read, rot
+from packed_stores import pack_history, path_of_piece, weights_by_step
+from safetensors.numpy import save
+
+from runstow.store import Store
+
+STEPS = weights_by_step(3)
+FROZEN = np.random.default_rng(1).normal(size=50_000).astype("f4")
+FILES = [save({"w": values, "frozen": FROZEN}) for values in STEPS]
+
+
+@pytest.fixture
+def hub(tmp_path):
+    return Store(tmp_path / "hub")
+
+
+@pytest.fixture(params=["s3", "path"])
+def url(request, hub):
+    return request.getfixturevalue("bucket") if request.param == "s3" else str(hub.path)
+
+
+def _warns_of(store):
+    return pytest.warns(UserWarning, match=f"--store {store.path} verify --repair")
+
+
+def _history(store, count=3):
+    return [read(store, f"r@{{{back}}}") for back in reversed(range(count))]
+
+
+def _empty(path):
+    path.unlink()
+    path.touch()
+
+
+def _rot_a_block(path):
+    rot(path, 12)
+
+
+@pytest.mark.parametrize("victim", ["recipe", "piece"])
+def test_a_push_replaces_a_pack_whose_recipe_or_index_is_unreadable(store, hub, victim):
+    pack_history(store, FILES)
+    store.push(hub.path)
+    if victim == "recipe":
+        rot(object_path(hub, hub.hash("r"), "packs"))
+    else:
+        _empty(path_of_piece(hub, STEPS[1]))
+    with _warns_of(hub):
+        assert not store.push(hub.path).problems
+    assert _history(hub) == FILES
+    assert hub.verify(repair=True).is_sound
+    assert store.push(hub.path).objects == 0
+
+
+def test_a_broken_pack_does_not_hide_the_blob_beside_it(store, url):
+    pack_history(store, FILES[:1])
+    rot(path_of_piece(store, FROZEN))
+    put(store, FILES[0], "r")
+    with _warns_of(store):
+        assert not store.push(url).problems
+    assert read(Store("other", remote=url), "r") == FILES[0]
+
+
+def test_a_repair_takes_the_remotes_blob_if_its_pack_is_broken_too(store, hub):
+    pack_history(store, FILES[:1])
+    store.push(hub.path)
+    for side in (store, hub):
+        rot(path_of_piece(side, FROZEN))
+    put(hub, FILES[0], "again")
+    assert Store(remote=str(hub.path)).verify(repair=True).is_sound
+
+
+def test_a_pull_reads_back_a_pack_that_it_has_completed(store, url):
+    pack_history(store, FILES)
+    store.push(url)
+    path_of_piece(store, STEPS[2]).unlink()
+    _rot_a_block(path_of_piece(store, STEPS[0]))
+    with _warns_of(store):
+        assert not store.pull(url).problems
+    assert _history(store) == FILES
+
+
+def test_a_rotten_piece_at_the_remote_holds_back_no_new_file_that_shares_it(store, hub):
+    pack_history(store, FILES[:1])
+    store.push(hub.path)
+    rot(path_of_piece(hub, FROZEN))
+    pack_history(store, FILES[1:])
+    assert f"--store {hub.path} verify --repair" in cli("push", hub.path).err
+    assert read(hub, "r") == FILES[2]
+
+
+def test_a_pull_heals_a_store_that_has_packed_in_the_opposite_order(store, url):
+    other = Store("other")
+    pack_history(other, [FILES[1], FILES[0]], "theirs")
+    other.push(url)
+    pack_history(store, FILES[:2])
+    path_of_piece(store, STEPS[1]).unlink()
+    with _warns_of(store):
+        assert not store.pull(url).problems
+    assert _history(store, 2) == FILES[:2]
+
+
+def test_a_file_that_neither_side_can_read_is_held_back(store, hub):
+    pack_history(store, FILES)
+    store.push(hub.path)
+    for side in (store, hub):
+        path_of_piece(side, STEPS[0]).unlink()
+    assert "r is held back" in cli("push", hub.path, code=3).err
+    assert not list(hub.path.glob("blobs/*/*"))
