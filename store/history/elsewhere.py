@@ -20,3 +20,6 @@ class Elsewhere(Protocol):
 
     def fetch_plain(self, digest: str) -> None:
         """Copy a file into this store in its plain form, even if a packed one is here."""
+
+    def fetch_piece(self, digest: str) -> None:
+        """Copy a piece into this store, with the bases that it needs."""

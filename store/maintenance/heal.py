@@ -145,7 +145,7 @@ def _store_if_same(root: Root, digest: str, kind: str, path: str) -> None:
 def _heal_packs(
     root: Root, problems: list[Problem], elsewhere: Elsewhere | None, rebuild_piece: RebuildPiece
 ) -> None:
-    """A piece is cut anew from any file that is whole again, which heals all that share it."""
+    """Heal the pieces of broken packs, and quarantine the recipes that are of no more use."""
     broken_packs = [problem.what for problem in problems if problem.kind == "pack"]
     broken_pieces = [problem.what for problem in problems if problem.kind == "piece"]
     for digest in broken_packs:
@@ -155,7 +155,7 @@ def _heal_packs(
     tried: set[str] = set()
     while broken_pieces:
         for piece in broken_pieces:
-            _heal_piece(root, piece, broken_packs, rebuild_piece)
+            _heal_piece(root, piece, broken_packs, elsewhere, rebuild_piece)
         tried.update(broken_pieces)
         # A piece's own damage shows only once its bases are whole.
         left = verify.piece_problems(root, broken_packs)
@@ -170,17 +170,27 @@ def _heal_packs(
                 _quarantine(root, "packs", digest)
 
 
-def _heal_piece(root: Root, piece: str, packs: list[str], rebuild_piece: RebuildPiece) -> None:
+def _heal_piece(
+    root: Root,
+    piece: str,
+    packs: list[str],
+    elsewhere: Elsewhere | None,
+    rebuild_piece: RebuildPiece,
+) -> None:
+    """Quarantine a damaged piece. Then cut it anew from a file that is whole, or else fetch it."""
     with locking.sweeping(root):
         _quarantine(root, "pieces", piece)
     whole = _plain_file_with(root, piece, packs)
-    if whole:
-        with suppress(RunstowError):
+    with suppress(RunstowError):
+        if whole:
             rebuild_piece(root, whole, piece)
+        elif elsewhere:
+            # The remote may have this piece intact, though another of the file's is damaged there.
+            elsewhere.fetch_piece(piece)
 
 
 def _rebuild_unreadable_pieces(root: Root, digest: str, rebuild_piece: RebuildPiece) -> None:
-    """Make a plain file's pieces stand alone where no file could heal their bases."""
+    """Cut anew, without a base, each piece of this whole file that still can't be read."""
     for piece in sorted(recipes.pieces_of(root, digest, lenient=True)):
         if verify.check_object(root, "pieces", piece):
             with suppress(RunstowError):

@@ -81,6 +81,10 @@ class Fetcher:
         """Fetch a file as a plain blob, even if the remote has it packed."""
         _pack_copier(self._remote(), self._root).copy_plain(digest)
 
+    def fetch_piece(self, digest: str) -> None:
+        """Fetch a piece, with the bases that it needs."""
+        _pack_copier(self._remote(), self._root).copy_piece(digest)
+
 
 def _pack_copier(remote: "Endpoint", root: Root) -> "PackCopier":
     from runstow.store.remotes.packed_files import PackCopier

@@ -110,3 +110,13 @@ def test_a_file_that_neither_side_can_read_is_held_back(store, hub):
         path_of_piece(side, STEPS[0]).unlink()
     assert "r is held back" in cli("push", hub.path, code=3).err
     assert not list(hub.path.glob("blobs/*/*"))
+
+
+def test_a_repair_heals_a_file_of_which_each_side_has_lost_another_piece(store, hub):
+    pack_history(store, FILES)
+    store.push(hub.path)
+    rot(path_of_piece(hub, FROZEN))
+    rot(path_of_piece(store, STEPS[2]))
+    _rot_a_block(path_of_piece(store, STEPS[0]))
+    assert Store(remote=str(hub.path)).verify(repair=True).is_sound
+    assert _history(store) == FILES
