@@ -48,11 +48,11 @@ class Store:
     In place of a spec, an `Entry` means that very entry; in place of a ref's name, its ref.
     """
 
-    def __init__(self, path: PathLike | None = None, *, remote: str | None = None) -> None:
+    def __init__(self, path: PathLike | None = None, *, remote: PathLike | None = None) -> None:
         if path == "":
             raise InputError("a store's path can't be empty")
         self._root = Root(None if path is None else os.fspath(path))
-        self._remote = remote
+        self._remote = None if remote is None else os.fspath(remote)
 
     def __repr__(self) -> str:
         return f"Store({self._root.path!r})"

@@ -70,7 +70,7 @@ def test_a_repair_takes_the_remotes_blob_if_its_pack_is_broken_too(store, hub):
     for side in (store, hub):
         rot(path_of_piece(side, FROZEN))
     put(hub, FILES[0], "again")
-    assert Store(remote=str(hub.path)).verify(repair=True).is_sound
+    assert Store(remote=hub.path).verify(repair=True).is_sound
 
 
 def test_a_pull_reads_back_a_pack_that_it_has_completed(store, url):
@@ -118,5 +118,5 @@ def test_a_repair_heals_a_file_of_which_each_side_has_lost_another_piece(store, 
     rot(path_of_piece(hub, FROZEN))
     rot(path_of_piece(store, STEPS[2]))
     _rot_a_block(path_of_piece(store, STEPS[0]))
-    assert Store(remote=str(hub.path)).verify(repair=True).is_sound
+    assert Store(remote=hub.path).verify(repair=True).is_sound
     assert _history(store) == FILES
