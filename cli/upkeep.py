@@ -42,7 +42,7 @@ def verify(repair: bool, as_json: bool) -> None:
     if result.is_sound:
         return
     if repair:
-        output.say("put the content again to heal it")
+        output.say("to heal the rest, put the content again, or pull it from a store that has it")
     else:
         output.say("`runstow verify --repair` heals what it can")
     sys.exit(output.ATTENTION)

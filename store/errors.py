@@ -31,7 +31,7 @@ class DamageError(RunstowError):
 class ObjectDamageError(DamageError):
     """Damage to one stored object. `why` is the cause alone, and `summary` also names the object.
 
-    `of` makes one. The constructor takes only a message, so that the error can cross processes.
+    `of` or `missing` makes one. The constructor takes only a message, so that it can be pickled.
     """
 
     _prefix = ""
@@ -40,7 +40,14 @@ class ObjectDamageError(DamageError):
 
     @classmethod
     def of(cls, digest: str, why: str) -> Self:
-        summary = f"{cls._prefix}{digest[:12]} is damaged: {why}"
+        return cls._summed_up(f"{cls._prefix}{digest[:12]} is damaged: {why}", why)
+
+    @classmethod
+    def missing(cls, digest: str) -> Self:
+        return cls._summed_up(f"{cls._prefix}{digest[:12]} is missing", "it is missing")
+
+    @classmethod
+    def _summed_up(cls, summary: str, why: str) -> Self:
         error = cls(f"{summary}; run `runstow verify --repair`")
         error.why = why
         error.summary = summary

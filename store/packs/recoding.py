@@ -58,7 +58,7 @@ class Recoder:
             try:
                 index = pieces.stored_index(self._root, piece)
             except FileNotFoundError:
-                raise pieces.damaged(piece, "it is missing") from None
+                raise pieces.missing(piece) from None
             if index.base and index.is_xor:
                 with suppress(CollectedError):
                     self._recode(index, index.base)

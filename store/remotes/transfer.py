@@ -84,7 +84,8 @@ def pull(root: Root, url: str, prefix: str = "", *, refs_only: bool = False) -> 
     theirs = remote.versions(prefix)
     result = _pull_logs(root, remote, theirs, prefix, refs_only=refs_only)
     if not theirs:
-        warnings.warn(f"{remote.name} has no ref that starts with {prefix!r}", stacklevel=3)
+        lacked = f"no ref that starts with {prefix!r}" if prefix else "no refs"
+        warnings.warn(f"{remote.name} has {lacked}", stacklevel=3)
     if refs_only and not setting.configured(root):
         choosing.record(root, Setting(url))
     if isinstance(remote, StoreEndpoint) and urls.is_same(url, setting.configured(root)):

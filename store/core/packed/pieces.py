@@ -61,6 +61,10 @@ def damaged(digest: str, why: str) -> DamageError:
     return PieceDamageError.of(digest, why)
 
 
+def missing(digest: str) -> DamageError:
+    return PieceDamageError.missing(digest)
+
+
 def index_bytes(index: Index) -> bytes:
     """All of a piece's file that follows its blocks."""
     record = dataclasses.asdict(index)

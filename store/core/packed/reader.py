@@ -95,7 +95,7 @@ class Piece(ExitStack):
         try:
             source = self.enter_context(open_file(path))
         except FileNotFoundError:
-            raise pieces.damaged(digest, "it is missing") from None
+            raise pieces.missing(digest) from None
         return _PieceFile(source, pieces.read_index(source, digest))
 
     def _open_bases(self) -> list[_PieceFile]:

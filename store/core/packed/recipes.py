@@ -94,4 +94,4 @@ def require_pieces(root: Root, digest: str) -> None:
     """Raise unless every piece that the packed file needs is in the store."""
     for piece in needed_pieces(root, [digest]):
         if not root.has("pieces", piece):
-            raise pieces.damaged(piece, "it is missing")
+            raise pieces.missing(piece)

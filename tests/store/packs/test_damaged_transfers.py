@@ -108,7 +108,11 @@ def test_a_file_that_neither_side_can_read_is_held_back(store, hub):
     store.push(hub.path)
     for side in (store, hub):
         path_of_piece(side, STEPS[0]).unlink()
-    assert "r is held back" in cli("push", hub.path, code=3).err
+    said = cli("push", hub.path, code=3).err
+    piece = path_of_piece(store, STEPS[0]).name[:12]
+    assert (
+        f"r is held back: the piece {piece} is missing; run `runstow --store {store.path}" in said
+    )
     assert not list(hub.path.glob("blobs/*/*"))
 
 

@@ -354,3 +354,9 @@ def test_a_prefix_that_matches_nothing_is_named(store, url):
     put(store, b"x", "runs/gpt")
     assert "no ref starts with 'runs/gtp'" in cli("push", url, "runs/gtp").err
     assert not cli("push", url, "runs/gp").err
+    assert "no ref that starts with 'runs/gtp'" in cli("pull", url, "runs/gtp").err
+
+
+def test_a_pull_from_an_empty_remote_says_so(store):
+    Store("empty").init()
+    assert cli("pull", "./empty").err.endswith("has no refs\n")
