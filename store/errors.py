@@ -40,14 +40,14 @@ class ObjectDamageError(DamageError):
 
     @classmethod
     def of(cls, digest: str, why: str) -> Self:
-        return cls._summed_up(f"{cls._prefix}{digest[:12]} is damaged: {why}", why)
+        return cls._with_summary(f"{cls._prefix}{digest[:12]} is damaged: {why}", why)
 
     @classmethod
     def missing(cls, digest: str) -> Self:
-        return cls._summed_up(f"{cls._prefix}{digest[:12]} is missing", "it is missing")
+        return cls._with_summary(f"{cls._prefix}{digest[:12]} is missing", "it is missing")
 
     @classmethod
-    def _summed_up(cls, summary: str, why: str) -> Self:
+    def _with_summary(cls, summary: str, why: str) -> Self:
         error = cls(f"{summary}; run `runstow verify --repair`")
         error.why = why
         error.summary = summary
@@ -93,3 +93,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RunstowError):
         return str(error)
     return f"{type(error).__name__}: {error}"
+
+
+def cause_of(error: BaseException) -> str:
+    """Like `describe`, for a message that gives its own advice on a damaged object."""
+    return error.summary if isinstance(error, ObjectDamageError) else describe(error)

@@ -3,7 +3,7 @@
 import itertools
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from runstow.store.core.batch import Batch
@@ -155,6 +155,24 @@ class Bucket:
     def has(self, area: str, digest: str) -> bool:
         return digest in self._folder_of(area, digest)
 
+    def with_bases(self, digests: set[str], known: Container[str]) -> set[str]:
+        found = set()
+        todo = list(digests)
+        while todo:
+            digest = todo.pop()
+            if digest in found or digest in known:
+                continue
+            found.add(digest)
+            try:
+                bases = [self._base_of_shortest_chain(digest)]
+            except NotFoundError:
+                bases = list(self._forms("pieces", digest))
+            todo += [base for base in bases if base]
+        return found
+
+    def how_to_heal(self) -> str:
+        return "`runstow push` from a store that has it sends again what is deleted from the bucket"
+
     def forget_if_wrong_size(self, digest: str, size_bytes: int) -> None:
         listed_bytes = self._forms("blobs", digest).get(None)
         if listed_bytes is not None and listed_bytes != size_bytes:
@@ -203,8 +221,8 @@ class Bucket:
                 raise
             # A server that restarts may forget a multipart upload, which no retry of a part mends.
             self._client.put(path, checked_blocks(area, digest, source), source.size)
-        forms = self._folder_of(area, digest).setdefault(digest, {})
-        forms[base] = source.size
+        # The forms are replaced and never changed, because other threads are reading them.
+        self._folder_of(area, digest)[digest] = self._forms(area, digest) | {base: source.size}
 
 
 def _object_path(area: str, digest: str, base: str | None) -> str:

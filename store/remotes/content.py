@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from runstow.store.core import trees
 from runstow.store.core.trees import Node
-from runstow.store.errors import DamageError, NotFoundError, RunstowError
+from runstow.store.errors import DamageError, NotFoundError, RunstowError, cause_of
 from runstow.store.remotes.endpoint import WORKERS, Endpoint, Receiver, read_whole
 from runstow.store.remotes.packed_files import OBJECT_ERRORS, PackCopier
 from runstow.store.remotes.results import Transferred
@@ -31,7 +31,7 @@ class Copier:
     """Copies content from one endpoint to another, and counts it in `result`.
 
     What is missing or damaged at the source is noted in `failed`, and the rest goes on. Unless it
-    is `thorough`, it doesn't look into a tree that a bucket already has, or into a store's pack.
+    is `thorough`, it doesn't look into a tree that a bucket already has, or into a pack.
     """
 
     def __init__(
@@ -47,6 +47,7 @@ class Copier:
         self._members: dict[str, list[Node]] = {}
         # By hash, why an object was not copied. A tree has the error of a member that failed.
         self.failed: dict[str, RunstowError] = {}
+        self._errors_at_target: set[RunstowError] = set()
 
     def copy(self, nodes: Iterable[Node], earlier: Iterable[Node] = ()) -> None:
         """Copy these files and trees, with all that is in them.
@@ -60,6 +61,12 @@ class Copier:
                 self._fail_if_a_member_failed(digest)
             whole = [Node("", "tree", digest) for digest in digests if digest not in self.failed]
             self._send_all("trees", whole)
+
+    def explain(self, digest: str) -> str:
+        """Why an object has failed, and what to do about it."""
+        error = self.failed[digest]
+        side = self._target if error in self._errors_at_target else self._source
+        return f"{cause_of(error)}; {side.how_to_heal()}"
 
     def copy_listing(self, digest: str) -> None:
         """Copy a tree without its members."""
@@ -129,6 +136,8 @@ class Copier:
             is_whole_at_target = is_at_target and self._target.has_whole_trees
             if not is_whole_at_target:
                 self._note_failure(digest, error)
+                if side is self._target:
+                    self._errors_at_target.add(error)
             return []
 
     def _fail_if_a_member_failed(self, digest: str) -> None:
@@ -145,6 +154,11 @@ class Copier:
         packed = [node for node, need in zip(files, needs, strict=True) if need is _Need.PACK]
         progress.expect(sum(node.size for node in plain))
         self._send_all("blobs", plain)
+        for node in plain:
+            # `pack` may have replaced the blob in the meantime.
+            if node.hash in self.failed and self._source.has("packs", node.hash):
+                del self.failed[node.hash]
+                packed.append(node)
         for node in packed:
             try:
                 self._packs.copy(node.hash)

@@ -1,6 +1,6 @@
 """What a transfer needs from each of its two sides, and the check of an object on its way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager, closing
 from typing import Protocol
 
@@ -45,6 +45,12 @@ class Endpoint(Protocol):
         """The objects whose hashes start with `prefix`, which has at least two digits."""
 
     def has(self, area: str, digest: str) -> bool: ...
+
+    def with_bases(self, digests: set[str], known: Container[str]) -> set[str]:
+        """These pieces and the bases that they need on this side, up to those that are `known`."""
+
+    def how_to_heal(self) -> str:
+        """Advice for a message about damaged or missing content on this side."""
 
     def forget_if_wrong_size(self, digest: str, size_bytes: int) -> None:
         """Let a blob of another size count as absent, so that it is sent again."""

@@ -9,14 +9,7 @@ from runstow.store.core import file_names
 from runstow.store.core.batch import Batch
 from runstow.store.core.checksums import Record
 from runstow.store.core.trees import Node
-from runstow.store.errors import (
-    ConflictError,
-    DamageError,
-    InputError,
-    ObjectDamageError,
-    RunstowError,
-    describe,
-)
+from runstow.store.errors import ConflictError, DamageError, InputError, describe
 from runstow.store.history import refs
 from runstow.store.history.entry import Move
 from runstow.store.history.refs import Ref, Spans
@@ -27,10 +20,8 @@ from runstow.store.remotes.keys import Versions, is_covered, key_of, readable_pa
 from runstow.store.remotes.results import Transferred
 from runstow.store.remotes.store_endpoint import StoreEndpoint
 from runstow.store.system import disk, threads
-from runstow.store.system.text import shell_word
 
 _REFS_AT_ONCE = 256
-_LAST_RESORT = "if no copy is left, `runstow gc --keep-last` in the entry's own store expires it"
 
 
 class Content(enum.Enum):
@@ -166,7 +157,7 @@ class LogCopier:
         copier.copy((node for node in nodes if node), self._earlier_trees(wanted))
         ready = []
         for name, moves in wanted.items():
-            ready += self._ready_tails(name, tails_by_ref[name], moves, copier.failed)
+            ready += self._ready_tails(name, tails_by_ref[name], moves, copier)
         # Snapshots go first, so that a checkpoint which the target lists can also be resumed from.
         with_snapshots = [each for each in ready if _has_snapshot(each.tail)]
         others = [each for each in ready if not _has_snapshot(each.tail)]
@@ -214,30 +205,22 @@ class LogCopier:
         return wanted
 
     def _ready_tails(
-        self, name: str, tails: list[_Tail], wanted: list[Move], failed: dict[str, RunstowError]
+        self, name: str, tails: list[_Tail], wanted: list[Move], copier: Copier
     ) -> list[_ReadyTail]:
         """A ref's tails that name no missing content. If any is missing, the ref is held back."""
+        failed = copier.failed
         missing = [
             move for move in wanted if move.hash in failed and not self._is_expired(move, tails)
         ]
         if missing:
-            error = failed[missing[0].hash or ""]
-            self._hold_back(key_of(name), f"{name} is held back: {self._with_advice(error)}")
+            why = copier.explain(missing[0].hash or "")
+            self._hold_back(key_of(name), f"{name} is held back: {why}")
         ready = []
         for tail in tails:
             if set(missing).isdisjoint(tail.moves):
                 hashes = {move.hash for move in wanted if move.hash and move.store == tail.store_id}
                 ready.append(_ReadyTail(tail, arrived=hashes - failed.keys()))
         return ready
-
-    def _with_advice(self, error: RunstowError) -> str:
-        """Why the source could not give some content, and what to do about it."""
-        cause = error.summary if isinstance(error, ObjectDamageError) else str(error)
-        if isinstance(self._source, StoreEndpoint):
-            advice = f"run `runstow --store {shell_word(self._source.name)} verify --repair`"
-        else:
-            advice = "push again from the store that made that entry"
-        return f"{cause}; {advice}; {_LAST_RESORT}"
 
     def _is_expired(self, move: Move, tails: list[_Tail]) -> bool:
         """Whether some store has expired it, so that its content may never have been sent."""

@@ -3,22 +3,23 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from runstow.store.core import objects, opening
 from runstow.store.core.batch import Batch
 from runstow.store.core.packed import pieces, recipes
 from runstow.store.core.packed.pieces import Index
 from runstow.store.core.root import Root
-from runstow.store.errors import DamageError, FormatError, InputError, NotFoundError
+from runstow.store.errors import FULL, DamageError, FormatError, InputError, NotFoundError, cause_of
 from runstow.store.remotes.endpoint import WORKERS, Endpoint, read_whole
 from runstow.store.remotes.store_endpoint import StoreEndpoint
 from runstow.store.system import progress, threads
 from runstow.store.system.source import Source
-from runstow.store.system.text import shell_word
 
 # The errors that concern one object, after which a transfer goes on.
 OBJECT_ERRORS = (NotFoundError, DamageError, FormatError)
+# A bad sector under one piece must not stop a transfer either.
+_PACK_ERRORS = (*OBJECT_ERRORS, InputError, OSError)
 _LONGEST_CHAIN = 64
 
 
@@ -34,42 +35,43 @@ class PackCopier:
         self._piece_locks: dict[str, threading.Lock] = {}
         # The pieces that the target was seen to have, with all their bases.
         self._present_pieces: set[str] = set()
+        self._broken_at_source: set[str] = set()
         self._warned_of: set[str] = set()
 
     def looks_whole_at_target(self, digest: str) -> bool:
-        """Whether the target's pack has a readable recipe and all its pieces. None is decoded.
-
-        A bucket's pack is taken to be whole, since nothing is quarantined there.
-        """
-        if not isinstance(self._target, StoreEndpoint):
-            return True
+        """Whether the target's pack has a readable recipe and all its pieces. None is decoded."""
         try:
-            return not self._absent_with_bases(recipes.pieces_of(self._target.root, digest))
-        except (DamageError, InputError, OSError):
+            return not self._absent_with_bases(_pieces_of(self._target, digest))
+        except _PACK_ERRORS:
             return False
 
     def copy(self, digest: str) -> None:
         """Make the file readable at the target: packed if possible, or else as a plain blob."""
-        with suppress(*OBJECT_ERRORS):
-            self._copy_packed(digest)
-            return
-        is_source_sound = self.copy_plain(digest)
-        self._warn_of_damage(self._target if is_source_sound else self._source)
+        try:
+            if self._target.has("packs", digest):
+                self._complete_pack(digest)
+            else:
+                self._copy_new_pack(digest)
+        except _PACK_ERRORS as error:
+            if isinstance(error, OSError) and error.errno in FULL:
+                raise
+            self.copy_plain(digest)
+            self._warn_of_plain_copy(digest, error)
 
-    def copy_plain(self, digest: str) -> bool:
-        """Give the target the file as a blob. Returns False if the source's pack is damaged."""
-        is_packed = self._source.has("packs", digest)
-        if is_packed:
+    def copy_plain(self, digest: str) -> None:
+        """Give the target the file as a blob, from either form at the source."""
+        # The pack goes first, because reading it tells which side is at fault.
+        if self._source.has("packs", digest):
             try:
                 with self._unpacked(digest) as plain:
                     self._send("blobs", digest, plain)
-                return True
-            except OBJECT_ERRORS:
+                return
+            except _PACK_ERRORS:
                 if not self._source.has("blobs", digest):
                     raise
+                self._broken_at_source.add(digest)
         with self._source.open("blobs", digest) as blob:
             self._send("blobs", digest, blob)
-        return not is_packed
 
     def copy_piece(self, digest: str, dependents: tuple[str, ...] = ()) -> None:
         """Copy a piece after its base. `dependents` are the pieces that wait for this one."""
@@ -87,36 +89,26 @@ class PackCopier:
                 if not self._target.has("pieces", digest):
                     self._send("pieces", digest, source, index)
 
-    def _copy_packed(self, digest: str) -> None:
-        target = self._target
-        if isinstance(target, StoreEndpoint) and target.has("packs", digest):
-            self._complete_pack(target.root, digest)
-        else:
-            self._copy_new_pack(digest)
-
-    def _complete_pack(self, target: Root, digest: str) -> None:
-        for piece in self._absent_with_bases(recipes.pieces_of(target, digest)):
+    def _complete_pack(self, digest: str) -> None:
+        for piece in self._absent_with_bases(_pieces_of(self._target, digest)):
             self.copy_piece(piece)
-        # A piece's own damage shows only once its bases are there.
-        objects.check_pack(target, digest)
+        if isinstance(self._target, StoreEndpoint):
+            # A piece's own damage shows only once its bases are there.
+            objects.check_pack(self._target.root, digest)
 
     def _copy_new_pack(self, digest: str) -> None:
-        recipe = recipes.decode(read_whole(self._source, "packs", digest), digest)
+        digests = _pieces_of(self._source, digest)
         if isinstance(self._source, StoreEndpoint) and self._target.has_whole_trees:
             # A bucket can't check a pack that it receives.
             objects.check_pack(self._source.root, digest)
-        digests = {segment.piece for segment in recipe.segments}
         list(threads.in_parallel(self.copy_piece, digests, WORKERS))
         with self._source.open("packs", digest) as source:
             self._send("packs", digest, source)
 
     def _absent_with_bases(self, digests: set[str]) -> set[str]:
-        """Which of these pieces and their bases the target lacks. A bucket gets bases first."""
-        target = self._target
-        if not isinstance(target, StoreEndpoint):
-            return set()
-        needed = pieces.with_bases(target.root, digests, known=self._present_pieces)
-        absent = {digest for digest in needed if not target.has("pieces", digest)}
+        """Which of these pieces and their bases the target lacks."""
+        needed = self._target.with_bases(digests, known=self._present_pieces)
+        absent = {digest for digest in needed if not self._target.has("pieces", digest)}
         if not absent:
             self._present_pieces.update(needed)
         return absent
@@ -145,12 +137,17 @@ class PackCopier:
             receive(area, digest, source, index)
         self._count(source.size)
 
-    def _warn_of_damage(self, side: Endpoint) -> None:
-        """Say once which side is at fault: other files there may share the damaged piece."""
+    def _warn_of_plain_copy(self, digest: str, error: Exception) -> None:
+        """Warn once for each side that is at fault: other files there may share the cause."""
+        side = self._source if digest in self._broken_at_source else self._target
         if side.name in self._warned_of:
             return
         self._warned_of.add(side.name)
-        message = f"{side.name} has damaged packed content, so a file was copied unpacked"
-        if isinstance(side, StoreEndpoint):
-            message += f"; run `runstow --store {shell_word(side.name)} verify --repair`"
-        warnings.warn(message, stacklevel=2)
+        message = f"{digest[:12]} was copied unpacked: in {side.name}, {cause_of(error)}"
+        warnings.warn(f"{message}; {side.how_to_heal()}", stacklevel=2)
+
+
+def _pieces_of(side: Endpoint, digest: str) -> set[str]:
+    """The pieces that a side's recipe names."""
+    recipe = recipes.decode(read_whole(side, "packs", digest), digest)
+    return {segment.piece for segment in recipe.segments}

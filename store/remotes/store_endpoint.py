@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager
 
 from runstow.store.core import features, locking, objects
@@ -18,6 +18,7 @@ from runstow.store.remotes.endpoint import Receiver, checked_blocks, damaged_cop
 from runstow.store.remotes.keys import Versions, is_covered, key_of
 from runstow.store.system import disk
 from runstow.store.system.source import FileSource, Source, digest_of, open_file
+from runstow.store.system.text import shell_word
 
 
 class StoreEndpoint:
@@ -89,6 +90,15 @@ class StoreEndpoint:
 
     def has(self, area: str, digest: str) -> bool:
         return self.root.has(area, digest)
+
+    def with_bases(self, digests: set[str], known: Container[str]) -> set[str]:
+        return pieces.with_bases(self.root, digests, known=known)
+
+    def how_to_heal(self) -> str:
+        advice = f"run `runstow --store {shell_word(self.name)} verify --repair`"
+        if os.path.exists(self.root.at("partial")):
+            advice += ", and `pull` there what it has only the refs of"
+        return advice
 
     def forget_if_wrong_size(self, digest: str, size_bytes: int) -> None:
         """A store's own `verify --repair` takes such a blob out, after which it is sent again."""

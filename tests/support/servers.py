@@ -176,3 +176,10 @@ class SlowLink:
             with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
             each.close()
+
+
+def raw(bucket):
+    """A client that reads and writes a remote's keys as they are."""
+    from obstore.store import from_url
+
+    return from_url(bucket, client_options={"allow_http": True})

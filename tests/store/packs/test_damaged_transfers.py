@@ -1,12 +1,18 @@
 """Transfers of packed files between two sides, of which one or both are damaged."""
 
+import errno
+import os
+
 import numpy as np
 import pytest
-from helpers import cli, object_path, put, read, rot
+import servers
+from blake3 import blake3
+from helpers import cli, object_path, put, read, rot, write
 from packed_stores import pack_history, path_of_piece, weights_by_step
 from safetensors.numpy import save
 
 from runstow.store import Store
+from runstow.store.remotes.content import Copier
 
 STEPS = weights_by_step(3)
 FROZEN = np.random.default_rng(1).normal(size=50_000).astype("f4")
@@ -124,3 +130,71 @@ def test_a_repair_heals_a_file_of_which_each_side_has_lost_another_piece(store, 
     _rot_a_block(path_of_piece(store, STEPS[0]))
     assert Store(remote=hub.path).verify(repair=True).is_sound
     assert _history(store) == FILES
+
+
+def test_a_bad_sector_at_the_remote_stops_no_push(store, hub, monkeypatch):
+    pack_history(store, FILES)
+    store.push(hub.path)
+    put(store, b"new", "unrelated")
+    bad_inode = path_of_piece(hub, STEPS[0]).stat().st_ino
+    real_pread = os.pread
+
+    def pread(fd, *more):
+        if os.fstat(fd).st_ino == bad_inode:
+            raise OSError(errno.EIO, "Input/output error")
+        return real_pread(fd, *more)
+
+    monkeypatch.setattr(os, "pread", pread)
+    with pytest.warns(UserWarning, match=f"in {hub.path}, Input/output error"):
+        assert not store.push(hub.path).problems
+    assert _history(hub) == FILES
+    assert read(hub, "unrelated") == b"new"
+
+
+@pytest.mark.parametrize(
+    ("area", "data"),
+    [("pieces", FROZEN.tobytes()), ("pieces", STEPS[2].tobytes()), ("packs", FILES[1])],
+    ids=["shared piece", "base", "recipe"],
+)
+def test_a_bucket_is_healed_by_deleting_the_rotten_object_and_pushing(store, bucket, area, data):
+    pack_history(store, FILES)
+    store.tag("oldest", "r@{2}")
+    store.push(bucket)
+    digest = blake3(data).hexdigest()
+    key = f"{area}/{digest[:2]}/{digest}"
+    servers.raw(bucket).put(key, b"rotten")
+    said = cli("pull", bucket, "--store", "other", code=3).err
+    assert digest[:12] in said and "deleted from the bucket" in said
+    servers.raw(bucket).delete(key)
+    assert store.push(bucket, "r" if area == "packs" else "oldest").objects == 1
+    assert not Store("other").pull(bucket).problems
+    assert _history(Store("other")) == FILES
+
+
+def test_a_rotten_tree_at_the_remote_is_blamed_on_the_remote(store, hub):
+    write("d/weights.safetensors", FILES[0])
+    tree = store.put("d", "r")
+    store.push(hub.path)
+    rot(object_path(hub, tree, "trees"))
+    assert f"--store {hub.path} verify --repair" in store.push(hub.path).problems[0]
+
+
+def test_a_store_that_has_only_the_refs_is_told_to_pull(store, hub):
+    pack_history(hub, FILES)
+    store.pull(hub.path, refs_only=True)
+    assert "`pull`" in store.push("./third").problems[0]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_that_is_packed_during_a_push_is_not_held_back(store, hub, monkeypatch):
+    put(store, FILES[0], "r")
+    send_all = Copier._send_all
+
+    def after_a_pack(*arguments):
+        Store().pack(everything=True)
+        send_all(*arguments)
+
+    monkeypatch.setattr(Copier, "_send_all", after_a_pack)
+    assert not store.push(hub.path).problems
+    assert read(hub, "r") == FILES[0]
+    assert not list(hub.path.glob("blobs/*/*"))

@@ -86,7 +86,7 @@ def test_a_pull_fetches_the_pieces_that_a_repair_has_quarantined(store, bucket):
     _assert_holds(store, range(4))
 
 
-@pytest.mark.filterwarnings("ignore:.* has damaged packed content")
+@pytest.mark.filterwarnings("ignore:.* was copied unpacked")
 @pytest.mark.parametrize("packed", [[], [0], [1, 0]], ids=["plain", "no base", "reversed"])
 def test_a_push_heals_a_remote_that_has_packed_in_its_own_way(store, packed):
     hub = Store("hub")

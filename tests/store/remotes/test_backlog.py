@@ -5,8 +5,8 @@ import shutil
 
 import obstore
 import pytest
+import servers
 from helpers import ShiftedClock, cli, contents, object_path, put, read, repository, rot, write
-from obstore.store import from_url
 
 from runstow.store import Store, pushing
 from runstow.store.history import recent, records
@@ -47,7 +47,7 @@ def heads_at(url):
 
 def remove_logs(url, folder=""):
     if url.startswith("s3:"):
-        client = from_url(url, client_options={"allow_http": True})
+        client = servers.raw(url)
         for item in obstore.list(client, f"logs/{folder}").collect():
             obstore.delete(client, item["path"])
     else:

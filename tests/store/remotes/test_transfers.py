@@ -49,12 +49,6 @@ def url(request, tmp_path):
     )
 
 
-def _raw(bucket):
-    from obstore.store import from_url
-
-    return from_url(bucket, client_options={"allow_http": True})
-
-
 def _logs(store):
     return {
         head.ref: [entry.to_json() for entry in store.log(f"ref:{head.ref}")] for head in store.ls()
@@ -147,7 +141,7 @@ def test_damage_goes_neither_way_and_the_remote_heals(store, url):
     rot(object_path(store, digest))
     assert Store(remote=url).verify(repair=True).is_sound
     key = f"blobs/{digest[:2]}/{digest}"
-    _raw(url).put(key, b"forged") if url.startswith("s3") else rot(f"shared volume/{key}")
+    servers.raw(url).put(key, b"forged") if url.startswith("s3") else rot(f"shared volume/{key}")
     assert "damaged" in cli("pull", url, "--store", "b", code=3).err
     with pytest.raises(DamageError):
         Store("c", remote=url).resolve("r")
@@ -164,7 +158,7 @@ def test_a_remotes_names_write_nothing_outside_the_store(store, bucket, tmp_path
     put(store, b"x", "r")
     record = json.loads((store.path / "refs/r.jsonl").read_bytes()) | forged
     del record["sum"]
-    _raw(bucket).put(
+    servers.raw(bucket).put(
         f"logs/{keys.key_of('r')}/abc.{record['time'].replace(':', '-')}.jsonl",
         checksums.encode(
             {"store": "abc"} | record | ({} if "store" in forged else {"store": "abc"})
@@ -194,7 +188,9 @@ def test_a_node_killed_mid_push_leaves_the_newest_whole_checkpoint(store, run, b
         )
     recover(run)
     with background(*RUNSTOW, "push", bucket):
-        wait_for(lambda: any(item["size"] > 9e6 for item in _raw(bucket).list("blobs").collect()))
+        wait_for(
+            lambda: any(item["size"] > 9e6 for item in servers.raw(bucket).list("blobs").collect())
+        )
     other = Store("b", remote=bucket)
     assert contents(other.get("run/checkpoints", "resume")) == contents(run / "checkpoint-10")
     assert 0 < store.push(bucket).bytes < 12 * 10_000_000
@@ -218,7 +214,7 @@ def test_an_interrupted_pull_repeats_no_finished_blob(store, url):
 
 
 def test_more_than_1000_objects_under_one_prefix(bucket):
-    raw, names = _raw(bucket), [f"ab{number:062x}" for number in range(1100)]
+    raw, names = servers.raw(bucket), [f"ab{number:062x}" for number in range(1100)]
     list(threads.in_parallel(lambda name: raw.put(f"blobs/ab/{name}", b""), names, 8))
     assert Bucket(bucket).hashes("blobs", "ab") == set(names)
 
