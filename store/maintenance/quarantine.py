@@ -1,15 +1,14 @@
 """The folder `quarantine/`: damaged objects that `verify --repair` has taken out of use."""
 
 import re
-from collections.abc import Container
-from contextlib import suppress
+from collections.abc import Iterator
 
 from runstow.store.core import checksums
 from runstow.store.core.root import Root
 from runstow.store.errors import InputError
 from runstow.store.history import journal
 from runstow.store.system import disk
-from runstow.store.system.source import open_file
+from runstow.store.system.source import read_small
 
 _HASH = re.compile(rb"[0-9a-f]{64}")
 
@@ -20,17 +19,21 @@ def add(root: Root, area: str, digest: str) -> None:
     disk.rename(root.object_path(area, digest), target)
 
 
-def hashes_in_recipes(root: Root, files: Container[str]) -> set[str]:
-    """The hashes that can still be made out in the quarantined recipes of these files."""
-    found: set[str] = set()
+def recipes(root: Root) -> Iterator[tuple[str, str]]:
+    """Each quarantined recipe: the hash of its file, and its path."""
     for name in disk.list_names(root.at("quarantine")):
         digest, _, rest = name.partition(".")
-        if digest in files and rest.startswith("packs."):
-            # It may be here because the disk can't read it.
-            with suppress(OSError, InputError), open_file(root.at(f"quarantine/{name}")) as file:
-                recipe = file.read(0, min(file.size, checksums.MAX_LINE_BYTES))
-                found.update(match.decode() for match in _HASH.findall(recipe))
-    return found
+        if rest.startswith("packs."):
+            yield digest, root.at(f"quarantine/{name}")
+
+
+def hashes_in(path: str) -> set[str]:
+    """The hashes that can still be made out in a damaged recipe."""
+    try:
+        recipe = read_small(path, checksums.MAX_LINE_BYTES)
+    except (InputError, OSError):  # It may be here because the disk can't read it.
+        return set()
+    return {match.decode() for match in _HASH.findall(recipe)}
 
 
 def tidy(root: Root) -> None:

@@ -1,6 +1,7 @@
 """The second half of gc: removing the objects, views and leftovers that are not marked."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,8 +36,7 @@ class Sweep:
         self._dry_run = dry_run
         self._leased = Reachable(marks.root)
         self._kept_packs: list[str] = []
-        # What entries need and no area has, once all areas are swept.
-        self._missing = set(marks.needed.hashes)
+        self._kept_hashes: set[str] = set()
         self._pieces_of_removed_packs: set[str] = set()
         self._links_removed: Counter[int] = Counter()
         self._result = Collected()
@@ -58,13 +58,13 @@ class Sweep:
     def _sweep_area(self, area: str) -> None:
         root = self._root
         for digest in objects.each(root, area):
-            self._missing.discard(digest)
             path = root.object_path(area, digest)
             if not self._marks.keeps(digest):
                 if not self._is_in_grace(path, digest):
                     self._remove_unmarked(area, digest, path)
                     continue
                 self._result.bytes_in_grace += os.lstat(path).st_size
+            self._kept_hashes.add(digest)
             if area == "packs":
                 self._kept_packs.append(digest)
 
@@ -92,19 +92,33 @@ class Sweep:
             raise DamageError(f"{error}; gc has deleted no piece of any pack") from None
         stored = set(objects.each(root, "pieces"))
         unneeded = stored - needed
-        if self._missing or not needed <= stored:
-            spared = self._possible_remains(unneeded)
-        else:
-            spared = self._pieces_in_grace(unneeded)
+        spared = self._pieces_in_grace(unneeded) | self._pieces_of_quarantined_recipes()
         kept = pieces.with_bases(root, spared, lenient=True)
+        lacks_a_file = not self._marks.needed.hashes <= self._kept_hashes
+        lacks_a_piece = not needed <= stored
+        if lacks_a_file or lacks_a_piece:
+            kept |= self._possible_remains(unneeded - kept)
         for digest in sorted(unneeded - kept):
             self._remove_object(root.object_path("pieces", digest))
 
+    def _pieces_of_quarantined_recipes(self) -> set[str]:
+        """What can be told of the pieces of kept files that have nothing but such a recipe."""
+        found = set()
+        for digest, path in quarantine.recipes(self._root):
+            if self._marks.keeps(digest) and digest not in self._kept_hashes:
+                found |= quarantine.hashes_in(path)
+        return found
+
     def _possible_remains(self, unneeded: set[str]) -> set[str]:
         """The pieces that a missing recipe may name, or that a missing piece may be based on."""
-        in_lost_recipes = quarantine.hashes_in_recipes(self._root, self._missing)
         of_no_recipe = unneeded - self._pieces_of_removed_packs
-        return in_lost_recipes | of_no_recipe
+        if of_no_recipe:
+            warnings.warn(
+                "gc has kept pieces that may be all that is left of a missing file;"
+                " `runstow verify` says what is missing",
+                stacklevel=2,
+            )
+        return pieces.with_bases(self._root, of_no_recipe, lenient=True)
 
     def _pieces_in_grace(self, unneeded: set[str]) -> set[str]:
         root = self._root

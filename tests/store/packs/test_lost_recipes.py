@@ -5,9 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import object_path, read, rot
+from helpers import cli, object_path, read, rot
 from packed_stores import pack_history, path_of_piece, weights_by_step
 from safetensors.numpy import save
+
+from runstow.store import Store
+
+pytestmark = pytest.mark.filterwarnings("ignore:gc has kept pieces")
 
 STEPS = weights_by_step(3)
 FROZEN = np.random.default_rng(1).normal(size=50_000).astype("f4")
@@ -36,6 +40,24 @@ def test_gc_keeps_the_pieces_of_an_entry_that_has_lost_its_recipe(store, harm):
     assert store.gc(grace=0).objects_removed == 0
     shutil.copy("kept", recipe)
     assert read(store, "r@{2}") == FILES[0]
+
+
+def test_gc_says_why_it_keeps_pieces_that_nothing_names(store):
+    assert not cli("gc", "--grace", "0").err
+    _recipe(store, "r@{2}").unlink()
+    assert "all that is left of a missing file" in cli("gc", "--grace", "0").err
+
+
+def test_a_remote_keeps_the_remains_of_an_entry_that_has_expired_at_its_source(store):
+    hub = Store("hub")
+    store.push(hub.path)
+    recipe = _recipe(hub, "r@{2}")
+    store.gc(keep_last=1, grace=0)
+    store.push(hub.path)
+    _rot_the_first_byte(recipe)
+    hub.verify(repair=True)
+    hub.gc(grace=0)
+    assert path_of_piece(hub, STEPS[0]).exists()
 
 
 def test_older_entries_expire_without_the_pieces_of_a_quarantined_recipe(store):
