@@ -171,7 +171,9 @@ class Bucket:
         return found
 
     def how_to_heal(self) -> str:
-        return "`runstow push` from a store that has it sends again what is deleted from the bucket"
+        return (
+            "if a store has it intact, delete any damaged copy in the bucket, and push from there"
+        )
 
     def forget_if_wrong_size(self, digest: str, size_bytes: int) -> None:
         listed_bytes = self._forms("blobs", digest).get(None)

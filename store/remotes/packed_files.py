@@ -143,8 +143,11 @@ class PackCopier:
         if side.name in self._warned_of:
             return
         self._warned_of.add(side.name)
-        message = f"{digest[:12]} was copied unpacked: in {side.name}, {cause_of(error)}"
-        warnings.warn(f"{message}; {side.how_to_heal()}", stacklevel=2)
+        warnings.warn(
+            f"{digest[:12]} was copied unpacked, as its pack can't be read in {side.name}"
+            f" ({cause_of(error)}); {side.how_to_heal()}",
+            stacklevel=2,
+        )
 
 
 def _pieces_of(side: Endpoint, digest: str) -> set[str]:

@@ -97,7 +97,7 @@ class StoreEndpoint:
     def how_to_heal(self) -> str:
         advice = f"run `runstow --store {shell_word(self.name)} verify --repair`"
         if os.path.exists(self.root.at("partial")):
-            advice += ", and `pull` there what it has only the refs of"
+            advice += ", or `pull` if that store has fetched only the ref"
         return advice
 
     def forget_if_wrong_size(self, digest: str, size_bytes: int) -> None:

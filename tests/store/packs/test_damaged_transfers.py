@@ -145,7 +145,7 @@ def test_a_bad_sector_at_the_remote_stops_no_push(store, hub, monkeypatch):
         return real_pread(fd, *more)
 
     monkeypatch.setattr(os, "pread", pread)
-    with pytest.warns(UserWarning, match=f"in {hub.path}, Input/output error"):
+    with pytest.warns(UserWarning, match=f"in {hub.path} .Input/output error"):
         assert not store.push(hub.path).problems
     assert _history(hub) == FILES
     assert read(hub, "unrelated") == b"new"
@@ -164,7 +164,7 @@ def test_a_bucket_is_healed_by_deleting_the_rotten_object_and_pushing(store, buc
     key = f"{area}/{digest[:2]}/{digest}"
     servers.raw(bucket).put(key, b"rotten")
     said = cli("pull", bucket, "--store", "other", code=3).err
-    assert digest[:12] in said and "deleted from the bucket" in said
+    assert digest[:12] in said and "delete any damaged copy" in said
     servers.raw(bucket).delete(key)
     assert store.push(bucket, "r" if area == "packs" else "oldest").objects == 1
     assert not Store("other").pull(bucket).problems
