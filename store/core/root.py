@@ -59,6 +59,10 @@ class Root:
     def object_path(self, area: str, digest: str) -> str:
         return f"{self.path}/{area}/{digest[:2]}/{digest}"
 
+    def is_partial(self) -> bool:
+        """Whether the store has fetched refs without their content, which it gets on demand."""
+        return os.path.exists(self.at("partial"))
+
     def has(self, area: str, digest: str) -> bool:
         return os.access(f"{self.path}/{area}/{digest[:2]}/{digest}", os.F_OK, effective_ids=True)
 

@@ -69,8 +69,7 @@ class Marks:
         self.headless: list[Ref] = []
         # A damaged line maps to its ref, or to None if it is in the repair journal.
         self.bad_lines: dict[BadLine, Ref | None] = {}
-        # A store that has pulled refs only has other stores' content on demand.
-        self._is_partial = os.path.exists(root.at("partial"))
+        self._is_partial = root.is_partial()
 
     def _is_optional(self, move: Move) -> bool:
         if move.store == self.root.id:

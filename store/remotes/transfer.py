@@ -143,7 +143,7 @@ def _pull_logs(
 
 def _mark_as_partial(root: Root) -> None:
     """Leave the empty file that says that this store's refs may name content that it lacks."""
-    if os.path.exists(root.at("partial")):
+    if root.is_partial():
         return
     with disk.replacing(root.at("partial"), root.log_mode):
         pass
