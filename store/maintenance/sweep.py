@@ -94,15 +94,15 @@ class Sweep:
         unneeded = stored - needed
         spared = self._pieces_in_grace(unneeded) | self._pieces_of_quarantined_recipes()
         kept = pieces.with_bases(root, spared, lenient=True)
-        lacks_a_file = not self._marks.needed.hashes <= self._kept_hashes
-        lacks_a_piece = not needed <= stored
-        if lacks_a_file or lacks_a_piece:
+        missing_objects = self._marks.needed.hashes - self._kept_hashes
+        missing_pieces = needed - stored
+        if missing_objects or missing_pieces:
             kept |= self._possible_remains(unneeded - kept)
         for digest in sorted(unneeded - kept):
             self._remove_object(root.object_path("pieces", digest))
 
     def _pieces_of_quarantined_recipes(self) -> set[str]:
-        """What can be told of the pieces of kept files that have nothing but such a recipe."""
+        """The pieces that quarantined recipes name, for files that are wanted and not healed."""
         found = set()
         for digest, path in quarantine.recipes(self._root):
             if self._marks.keeps(digest) and digest not in self._kept_hashes:
