@@ -9,6 +9,7 @@ import shutil
 import numpy as np
 from blake3 import blake3
 from helpers import TESTS, object_path, put, read
+from safetensors.numpy import save
 
 FEATURE = "integer-differences"
 FIXTURE = TESTS / "fixtures" / FEATURE
@@ -38,6 +39,13 @@ def weights_by_step(count):
     """Weights of which each differs from the last in one value."""
     first = np.random.default_rng(0).normal(size=50_000).astype("f4")
     return [first + (np.arange(first.size) < step) for step in range(count)]
+
+
+def history_with_a_frozen_tensor(count):
+    """Weights by step, a tensor that never changes, and for each step a file with both."""
+    steps = weights_by_step(count)
+    frozen = np.random.default_rng(1).normal(size=50_000).astype("f4")
+    return steps, frozen, [save({"w": values, "frozen": frozen}) for values in steps]
 
 
 def pack_history(store, files, ref="r"):

@@ -3,20 +3,16 @@
 import errno
 import os
 
-import numpy as np
 import pytest
 import servers
 from blake3 import blake3
 from helpers import cli, object_path, put, read, rot, write
-from packed_stores import pack_history, path_of_piece, weights_by_step
-from safetensors.numpy import save
+from packed_stores import history_with_a_frozen_tensor, pack_history, path_of_piece
 
 from runstow.store import Store
 from runstow.store.remotes.content import Copier
 
-STEPS = weights_by_step(3)
-FROZEN = np.random.default_rng(1).normal(size=50_000).astype("f4")
-FILES = [save({"w": values, "frozen": FROZEN}) for values in STEPS]
+STEPS, FROZEN, FILES = history_with_a_frozen_tensor(3)
 
 
 @pytest.fixture

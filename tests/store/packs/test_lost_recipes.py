@@ -3,19 +3,15 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import cli, object_path, read, rot
-from packed_stores import pack_history, path_of_piece, weights_by_step
-from safetensors.numpy import save
+from packed_stores import history_with_a_frozen_tensor, pack_history, path_of_piece
 
 from runstow.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore:gc has kept pieces")
 
-STEPS = weights_by_step(3)
-FROZEN = np.random.default_rng(1).normal(size=50_000).astype("f4")
-FILES = [save({"w": values, "frozen": FROZEN}) for values in STEPS]
+STEPS, FROZEN, FILES = history_with_a_frozen_tensor(3)
 
 
 @pytest.fixture(autouse=True)
