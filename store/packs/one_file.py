@@ -174,7 +174,7 @@ def _proven_pieces(newer: StoredFile | None) -> Proven:
 
 def _pieces_relied_on(root: Root, recipe: recipes.Recipe, staged: list[WrittenPiece]) -> set[str]:
     """The pieces that the file needs, with their bases, that were in the store already."""
-    needed = {segment.piece for segment in recipe.segments}
+    needed = recipe.piece_hashes()
     needed |= {written.plan.base.piece for written in staged if written.plan.base}
     new = {written.plan.piece for written in staged}
     return pieces.with_bases(root, needed - new) - new

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from runstow.store.core.batch import Batch
+from runstow.store.core.packed import pieces
 from runstow.store.core.packed.pieces import Index
 from runstow.store.core.root import FEATURES
 from runstow.store.errors import InputError, NotFoundError, RemoteError
@@ -156,19 +157,14 @@ class Bucket:
         return digest in self._folder_of(area, digest)
 
     def with_bases(self, digests: set[str], known: Container[str]) -> set[str]:
-        found = set()
-        todo = list(digests)
-        while todo:
-            digest = todo.pop()
-            if digest in found or digest in known:
-                continue
-            found.add(digest)
-            try:
-                bases = [self._base_of_shortest_chain(digest)]
-            except NotFoundError:
-                bases = list(self._forms("pieces", digest))
-            todo += [base for base in bases if base]
-        return found
+        return pieces.follow_bases(digests, self._bases_of, known)
+
+    def _bases_of(self, digest: str) -> list[str | None]:
+        """The base that a reader would follow; or if no chain is whole, that of every form."""
+        try:
+            return [self._base_of_shortest_chain(digest)]
+        except NotFoundError:
+            return list(self._forms("pieces", digest))
 
     def how_to_heal(self) -> str:
         return (

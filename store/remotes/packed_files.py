@@ -20,7 +20,6 @@ from runstow.store.system.source import Source
 OBJECT_ERRORS = (NotFoundError, DamageError, FormatError)
 # A bad sector under one piece must not stop a transfer either.
 _PACK_ERRORS = (*OBJECT_ERRORS, InputError, OSError)
-_LONGEST_CHAIN = 64
 
 
 class PackCopier:
@@ -79,7 +78,7 @@ class PackCopier:
             for base in self._absent_with_bases({digest}):
                 self.copy_piece(base, (*dependents, digest))
             return
-        if digest in dependents or len(dependents) > _LONGEST_CHAIN:
+        if digest in dependents or len(dependents) > pieces.MAX_CHAIN:
             raise pieces.damaged(digest, "its bases form a circle")
         with self._source.open("pieces", digest) as source:
             index = pieces.read_index(source, digest)
@@ -153,4 +152,4 @@ class PackCopier:
 def _pieces_of(side: Endpoint, digest: str) -> set[str]:
     """The pieces that a side's recipe names."""
     recipe = recipes.decode(read_whole(side, "packs", digest), digest)
-    return {segment.piece for segment in recipe.segments}
+    return recipe.piece_hashes()

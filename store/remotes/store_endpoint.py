@@ -96,7 +96,7 @@ class StoreEndpoint:
 
     def how_to_heal(self) -> str:
         advice = f"run `runstow --store {shell_word(self.name)} verify --repair`"
-        if os.path.exists(self.root.at("partial")):
+        if self.root.is_partial():
             advice += ", or `pull` if that store has fetched only the ref"
         return advice
 
@@ -138,7 +138,7 @@ class StoreEndpoint:
             recipe = recipes.decode(file.read(0, file.size), digest)
         if digest_of(PackedSource(self.root, recipe)) != digest:
             raise damaged_copy(digest)
-        for piece in pieces.with_bases(self.root, {segment.piece for segment in recipe.segments}):
+        for piece in pieces.with_bases(self.root, recipe.piece_hashes()):
             batch.count_on("pieces", piece)
         batch.stage("packs", digest, temp)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 
 from runstow.store.core import checksums
 from runstow.store.core.names import is_hash
@@ -13,6 +13,8 @@ from runstow.store.system.source import Source, open_file
 
 BLOCK_BYTES = 1 << 20
 WIDTHS = (1, 2, 4, 8)
+# Stores that packed on their own and then exchanged pieces can have chains that `pack` avoids.
+MAX_CHAIN = 64
 # The file ends with the length of its index, in this many bytes.
 _TRAILER_BYTES = 8
 # Enough for a chain or two, whose pieces a reader opens again for every few blocks.
@@ -130,6 +132,24 @@ def with_bases(
 
     A missing piece needs nothing. With `lenient`, neither does one that can't be read.
     """
+
+    def bases_of(digest: str) -> list[str | None]:
+        try:
+            return [stored_index(root, digest).base]
+        except FileNotFoundError:
+            return []
+        except (DamageError, InputError, OSError):
+            if lenient:
+                return []
+            raise
+
+    return follow_bases(digests, bases_of, known)
+
+
+def follow_bases(
+    digests: Iterable[str], bases_of: Callable[[str], list[str | None]], known: Container[str]
+) -> set[str]:
+    """Like `with_bases`, wherever the pieces are kept. A base of None ends a chain."""
     found = set()
     todo = list(digests)
     while todo:
@@ -137,14 +157,5 @@ def with_bases(
         if digest in found or digest in known:
             continue
         found.add(digest)
-        try:
-            base = stored_index(root, digest).base
-        except FileNotFoundError:
-            continue
-        except (DamageError, InputError, OSError):
-            if lenient:
-                continue
-            raise
-        if base:
-            todo.append(base)
+        todo += [base for base in bases_of(digest) if base]
     return found

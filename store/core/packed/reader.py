@@ -21,8 +21,6 @@ from runstow.store.errors import FormatError
 from runstow.store.system import progress, threads
 from runstow.store.system.source import FileSource, check_range, open_file
 
-# Stores that packed on their own and then exchanged pieces can have chains that `pack` avoids.
-_MAX_CHAIN = 64
 _BLOCKS_PER_TURN = 8
 _RECENT_BLOCKS = 4
 _PAST_A_PIECE = "its recipe reaches past a piece"
@@ -105,7 +103,7 @@ class Piece(ExitStack):
             base = self._open(index.base)
             bases.append(base)
             index = base.piece_index
-            if len(bases) >= _MAX_CHAIN or index.size != self.index.size:
+            if len(bases) >= pieces.MAX_CHAIN or index.size != self.index.size:
                 raise pieces.damaged(self.index.hash, "its bases don't fit it")
         return bases
 

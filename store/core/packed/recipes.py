@@ -30,6 +30,9 @@ class Recipe(NamedTuple):
     def size(self) -> int:
         return sum(segment.length for segment in self.segments)
 
+    def piece_hashes(self) -> set[str]:
+        return {segment.piece for segment in self.segments}
+
     def starts(self) -> list[int]:
         """The offset of each segment in the file, and last the file's size."""
         lengths = [segment.length for segment in self.segments]
@@ -75,7 +78,7 @@ def read(root: Root, digest: str) -> Recipe:
 def pieces_of(root: Root, digest: str, *, lenient: bool = False) -> set[str]:
     """The pieces that a recipe names. With `lenient`, one that can't be read names none."""
     try:
-        return {segment.piece for segment in read(root, digest).segments}
+        return read(root, digest).piece_hashes()
     except (DamageError, InputError, OSError):
         if lenient:
             return set()
